@@ -1,0 +1,88 @@
+"""An image set as a model sees it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from secateur.images.imageset import ImageSet, Indices
+from secateur.images.labels import match_labels
+from secateur.images.preprocessing import Preprocessing
+from secateur.progress import track
+
+CACHE_BYTES = 512 << 20
+
+Item = torch.Tensor | tuple[torch.Tensor, int]
+
+
+class ImageDataset(Dataset[Item]):
+    """Gives `(input, label)`, or the input alone if there are no labels.
+
+    Labels index the model's `class_names`. `outputs` is its number of classes, for when it has no names.
+    """
+
+    def __init__(
+        self,
+        images: ImageSet,
+        preprocessing: Preprocessing,
+        class_names: Sequence[str] | None = None,
+        outputs: int | None = None,
+        *,
+        labelled: bool = True,
+    ) -> None:
+        self.images = images
+        self.preprocessing = preprocessing
+        self.labels: torch.Tensor | None = None
+        if labelled and images.labels is not None:
+            self.labels = torch.tensor(match_labels(images, class_names, outputs))
+        shape = (len(images), preprocessing.channels, *preprocessing.size)
+        # Untouched pages cost no memory, so a small sample of a large set stays small.
+        self._cache = np.empty(shape, np.uint8) if np.prod(shape) <= CACHE_BYTES else None
+        self._cached = np.zeros(len(images), bool)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> Item:
+        return self.__getitems__([range(len(self))[index]])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> Sequence[Item]:
+        """A DataLoader fetches a whole batch through this."""
+        inputs = self.preprocessing.normalise(self.pixels(indices)).unbind()
+        if self.labels is None:
+            return list(inputs)
+        return list(zip(inputs, self.labels[list(indices)].tolist(), strict=True))
+
+    def pixels(self, indices: Indices) -> torch.Tensor:
+        """These images, resized and cropped, as uint8 NCHW."""
+        wanted = np.asarray(indices, dtype=np.int64)
+        if self._cache is None:
+            return torch.from_numpy(_decoded(self.images, self.preprocessing, wanted))
+        if len(new := wanted[~self._cached[wanted]]):
+            self._cache[new] = _decoded(self.images, self.preprocessing, new)
+            self._cached[new] = True
+        return torch.from_numpy(self._cache[wanted])
+
+
+def mean_and_std(
+    images: ImageSet, preprocessing: Preprocessing
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Per channel, of the resized and cropped images on a scale of 0 to 1."""
+    counts = np.zeros((preprocessing.channels, 256))
+    for _, image in track(images.stream(range(len(images))), "Measuring pixels", len(images)):
+        for histogram, channel in zip(counts, preprocessing.pixels(image).numpy(), strict=True):
+            histogram += np.bincount(channel.ravel(), minlength=256)
+    shares, levels = counts / counts.sum(1, keepdims=True), np.arange(256) / 255
+    mean = shares @ levels
+    std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
+    std[std == 0] = 1  # a constant channel needs no scaling
+    return tuple(mean.tolist()), tuple(std.tolist())
+
+
+def _decoded(images: ImageSet, preprocessing: Preprocessing, indices: np.ndarray) -> np.ndarray:
+    batch = np.empty((len(indices), preprocessing.channels, *preprocessing.size), np.uint8)
+    distinct, places = np.unique(indices, return_inverse=True)
+    for index, image in images.stream(distinct):
+        batch[distinct.searchsorted(index)] = preprocessing.pixels(image).numpy()
+    return batch[places]

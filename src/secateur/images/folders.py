@@ -1,0 +1,75 @@
+"""Images that are files of their own: class folders, flat folders, lists."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from secateur.errors import SecateurError
+from secateur.images.imageset import EncodedImages, ImageSet, stamp
+from secateur.images.layout import entries, is_image, split_named, subfolders
+
+
+class FileImages(EncodedImages):
+    def __init__(
+        self,
+        source: str,
+        paths: Iterable[Path],
+        labels: Sequence[int] | Sequence[str] | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        self._paths = [str(path) for path in paths]  # a fraction of the memory that Path objects take
+        if not self._paths:
+            raise SecateurError(f"{source}: no images found")
+        super().__init__(source, labels, class_names)
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def name(self, index: int) -> str:
+        return self._paths[index]
+
+    def _encoded(self, indices: list[int]) -> Iterator[tuple[int, Path]]:
+        return ((index, Path(self._paths[index])) for index in indices)
+
+    def _identity(self) -> Iterable[bytes]:
+        return (stamp(Path(path)) for path in self._paths)
+
+
+def open_files(paths: Iterable[str | Path]) -> ImageSet:
+    """These files, and every image under these folders, without labels."""
+    given = [Path(path) for path in paths]
+    files: list[Path] = []
+    for path in given:
+        if not path.exists():
+            raise SecateurError(f"{path}: no such file or folder")
+        files += _images_under(path) if path.is_dir() else [path]
+    return FileImages(", ".join(map(str, given)), files)
+
+
+def open_folder(folder: Path) -> ImageSet:
+    """Class folders, numbered as torchvision's ImageFolder numbers them, or a flat unlabelled folder."""
+    classes = subfolders(folder)
+    loose = [path for path in entries(folder) if is_image(path.name) and not path.is_dir()]
+    members = [(path, label) for label, inner in enumerate(classes) for path in _images_under(inner)]
+    if not members:
+        return FileImages(str(folder), loose)
+    if loose:
+        raise SecateurError(f"{loose[0]}: this image lies beside the class folders; move it into one, or out")
+    paths, labels = zip(*members, strict=True)
+    return FileImages(str(folder), paths, labels, [inner.name for inner in classes])
+
+
+def split_folders(folder: Path) -> list[tuple[str, Path]]:
+    """The train, val and test folders in `folder`."""
+    inner = subfolders(folder)
+    splits = [(split, path) for path in inner if (split := split_named(path.name))]
+    if len(splits) == 1 < len(inner) and not subfolders(splits[0][1]):
+        return []  # a class that happens to be called "train"
+    return splits
+
+
+def _images_under(folder: Path) -> Iterator[Path]:
+    for path in entries(folder):
+        if path.is_dir():
+            yield from _images_under(path)
+        elif is_image(path.name):
+            yield path

@@ -1,0 +1,108 @@
+"""Match the data's classes to the model's outputs, by name."""
+
+import difflib
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+
+import numpy as np
+
+from secateur.errors import SecateurError
+from secateur.images.imageset import ImageSet
+
+_IMAGENET_CLASSES = 1000
+
+
+def match_labels(images: ImageSet, class_names: Sequence[str] | None, outputs: int | None) -> np.ndarray:
+    """The index of the model's output that is right for each image."""
+    assert images.labels is not None
+    if outputs is None and class_names is not None:
+        outputs = len(class_names)
+    if images.class_names is None:
+        if outputs is not None and images.labels.max() >= outputs:
+            index = int(images.labels.argmax())
+            label = images.labels[index]
+            raise SecateurError(f"{images.name(index)}: label {label}, but the model has {outputs} classes")
+        return images.labels
+    if class_names is None or len(class_names) != outputs:
+        if outputs in (None, len(images.class_names)):
+            return images.labels
+        class_names = []
+    assert outputs is not None
+
+    present = {int(label): images.class_names[label] for label in np.unique(images.labels)}
+    table = np.zeros(len(images.class_names), np.int64)
+    if list(class_names) == images.class_names:  # even if a name occurs twice
+        return images.labels
+    for lookup in _lookups(class_names, outputs):
+        for label, name in list(present.items()):
+            if len(matches := lookup(name)) > 1:
+                raise SecateurError(
+                    f"{images.source}: the class '{name}' could be any of the model's classes "
+                    f"{sorted(matches)}; name it by its number"
+                )
+            if matches:
+                (table[label],) = matches
+                del present[label]
+        if not present:
+            return table[images.labels]
+    raise SecateurError(
+        f"{images.source}: {_why_unknown(images, min(present.values()), class_names, outputs)}"
+    )
+
+
+def _lookups(class_names: Sequence[str], outputs: int) -> Iterator[Callable[[str], set[int]]]:
+    """Ways from a name to the outputs that it may mean, the strictest first."""
+    yield _lookup(enumerate(class_names), str)
+    yield _lookup(enumerate(class_names), _folded)
+    if not any(name.isdecimal() for name in class_names):  # or "3" could be a name as well as a number
+        yield lambda name: {int(name)} if name.isdecimal() and int(name) < outputs else set()
+    if outputs == _IMAGENET_CLASSES and (not class_names or _is_imagenet(class_names)):
+        synsets, lemmas = zip(*_imagenet(), strict=True)
+        yield _lookup(enumerate(synsets), lambda name: _folded(name).partition(" ")[0])
+        yield _lookup(enumerate(", ".join(words) for words in lemmas), _folded)
+        yield _lookup(enumerate(words[0] for words in lemmas), _folded)
+        yield _lookup(((index, word) for index, words in enumerate(lemmas) for word in words), _folded)
+
+
+def _lookup(names: Iterable[tuple[int, str]], key: Callable[[str], str]) -> Callable[[str], set[int]]:
+    indices = defaultdict(set)
+    for index, name in names:
+        indices[key(name)].add(index)
+    return lambda name: indices[key(name)]
+
+
+def _folded(name: str) -> str:
+    """Without the differences that file systems and habits bring: case, separators, composed accents."""
+    return re.sub(r"[\s_,/'-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+@cache
+def _imagenet() -> list[tuple[str, list[str]]]:
+    """Each class's synset and lemmas."""
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo()
+    return [(synset, info.label_name_to_description(synset).split(", ")) for synset in info.label_names()]
+
+
+def _is_imagenet(class_names: Sequence[str]) -> bool:
+    """Libraries spell a few of the classes differently, so nine in ten is enough."""
+    agreeing = sum(
+        _folded(name.partition(",")[0]) in map(_folded, [synset, *lemmas])
+        for name, (synset, lemmas) in zip(class_names, _imagenet(), strict=True)
+    )
+    return agreeing >= 0.9 * len(class_names)
+
+
+def _why_unknown(images: ImageSet, name: str, class_names: Sequence[str], outputs: int) -> str:
+    if not class_names:
+        return (
+            f"{len(images.class_names or ())} classes, but the model has {outputs} outputs and no class names, "
+            f"so '{name}' has no place; name each class by its number"
+        )
+    close = difflib.get_close_matches(name, class_names, n=1)
+    hint = f"did you mean '{close[0]}'?" if close else f"its classes start with {list(class_names[:3])}"
+    return f"the model has no class '{name}'; {hint}"

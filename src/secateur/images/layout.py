@@ -1,0 +1,41 @@
+"""What the names of files and folders say about their contents."""
+
+import re
+from pathlib import Path
+
+_SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+# HEIC and JPEG XL need Pillow plug-ins. They are listed so that they are reported, not passed over.
+_IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|jp2|jxl|png|webp|avif|hei[cf]|bmp|gif|tiff?|p[bgnp]m)$", re.I)
+
+
+def split_named(name: str) -> str | None:
+    return _SPLITS.get(name.lower())
+
+
+def split_mentioned(name: str) -> str | None:
+    """The split in a longer name, such as `data/train-00000.parquet` or `x_test`."""
+    return next(filter(None, map(split_named, reversed(re.findall("[A-Za-z]+", name)))), None)
+
+
+def is_image(name: str) -> bool:
+    return _IMAGE_SUFFIX.search(name) is not None
+
+
+def is_litter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+
+
+def entries(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.iterdir() if not is_litter(path.name)), key=lambda path: path.name)
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in entries(folder) if path.is_dir()]

@@ -1,0 +1,95 @@
+"""From a path to its splits: work out which format it is in."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from secateur.errors import SecateurError
+from secateur.images.arrays import open_npz
+from secateur.images.classics import open_classic
+from secateur.images.folders import open_files, open_folder, split_folders
+from secateur.images.imageset import ImageSet
+from secateur.images.layout import entries, is_image, is_litter, split_mentioned, split_named
+from secateur.images.parquet import ParquetImages
+from secateur.images.table import open_table
+
+_TABLES = (".csv", ".tsv")
+
+
+def open_splits(path: str | Path) -> dict[str, ImageSet]:
+    """The images at `path`, under "train", "val" and "test", or under "all" if they are not split."""
+    path = Path(path)
+    if not path.exists():
+        raise SecateurError(f"{path}: no such file or folder")
+    try:
+        splits = _open_folder(path) if path.is_dir() else _open_file(path)
+    except OSError as error:
+        raise SecateurError(f"{error.filename or path}: {error.strerror or error}") from error
+    _share_class_names(splits.values())
+    return splits
+
+
+def _open_file(path: Path) -> dict[str, ImageSet]:
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return {"all": ParquetImages(str(path), [path])}
+    if suffix == ".npz":
+        return open_npz(path)
+    if suffix in _TABLES:
+        return open_table(path)
+    if is_image(path.name):
+        return {"all": open_files([path])}
+    raise SecateurError(f"{path}: expected a folder, an image, or a .csv, .tsv, .parquet or .npz file")
+
+
+def _open_folder(folder: Path) -> dict[str, ImageSet]:
+    if splits := open_classic(folder) or _open_shards(folder):
+        return splits
+    tables = [path for path in entries(folder) if path.suffix.lower() in _TABLES]
+    if parts := [(split, path) for path in tables if (split := split_named(path.stem))]:
+        return {split: _part_of(path, split) for split, path in _one_each(parts).items()}
+    if parts := split_folders(folder):
+        return {split: open_folder(path) for split, path in _one_each(parts).items()}
+    return {"all": open_folder(folder)}
+
+
+def _part_of(table: Path, split: str) -> ImageSet:
+    splits = open_table(table)
+    if splits.keys() - {"all", split}:
+        raise SecateurError(f"{table}: its split column disagrees with its name; name the file itself")
+    return splits.popitem()[1]
+
+
+def _open_shards(folder: Path) -> dict[str, ImageSet]:
+    shards = defaultdict(list)
+    for pattern in ("*.parquet", "*/*.parquet", "data/*/*.parquet"):
+        for path in sorted(folder.glob(pattern)):
+            relative = path.relative_to(folder)
+            if not any(map(is_litter, relative.parts)):
+                shards[split_mentioned(str(relative)) or "all"].append(path)
+    if len(shards) > 1 and "all" in shards:
+        raise SecateurError(
+            f"{shards['all'][0]}: its name has no train, val or test, unlike the other shards"
+        )
+    return {
+        split: ParquetImages(str(folder) if split == "all" else f"{folder} ({split})", paths)
+        for split, paths in shards.items()
+    }
+
+
+def _one_each(parts: list[tuple[str, Path]]) -> dict[str, Path]:
+    paths: dict[str, Path] = {}
+    for split, path in parts:
+        if paths.setdefault(split, path) != path:
+            raise SecateurError(f"{path}: both this and {paths[split].name} could be the {split} split")
+    return paths
+
+
+def _share_class_names(splits: Iterable[ImageSet]) -> None:
+    """A split that lacks a class must still number the others as its siblings do."""
+    named = [images for images in splits if images.class_names and images.labels is not None]
+    lists = {tuple(images.class_names or ()) for images in named}
+    if len(lists) > 1:
+        everything = sorted(set().union(*lists))
+        for images in named:
+            images.renumber(everything)

@@ -1,0 +1,7 @@
+"""From a model spec and a weights file to a module, and to a record of how to build it again."""
+
+from secateur.models.origin import Origin
+from secateur.models.specs import build, rebuild
+from secateur.models.weights import load_weights, read_weights
+
+__all__ = ["Origin", "build", "load_weights", "read_weights", "rebuild"]

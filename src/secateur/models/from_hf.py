@@ -1,0 +1,125 @@
+"""`hf:REPO`: a Transformers model, built only from classes that the library itself ships."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import nn
+
+from secateur.errors import SecateurError
+from secateur.images.preprocessing import Preprocessing
+from secateur.models.family import Family
+from secateur.models.origin import Origin
+from secateur.models.weights import Weights
+
+# Settings with which a config could make Transformers or timm fetch something, open a file or load code.
+_REACHES_OUT = re.compile(r"auto_map|custom_|_implementation|kernels|quantization|pretrained|_path$|^_")
+_NAMES_A_MODEL = ("backbone", "architecture")
+
+
+class HuggingFace(Family):
+    prefix = "hf"
+    options = frozenset({"classes", "config"})
+
+    def origin(self, weights: Weights | None) -> Origin:
+        with _quiet():
+            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            preprocessing = self._preprocessing(getattr(config, "num_channels", 3))
+        names = [str(config.id2label[index]) for index in sorted(config.id2label)]
+        settings = self._inert(json.loads(config.to_json_string(use_diff=False)))
+        for key in ("id2label", "label2id"):  # the origin keeps the names
+            settings.pop(key, None)
+        options = {"classes": len(names), "config": settings}
+        return Origin(self.spec, options, preprocessing, None if names[0] == "LABEL_0" else names)
+
+    def architecture(self, options: dict[str, Any]) -> nn.Module:
+        with _quiet():
+            model_class, config = self._parts(options)
+            return model_class(config)
+
+    def published(self, channels: int | None) -> Weights:
+        model_class, config = self._parts(self.origin(None).options)
+        with _quiet():
+            model, outcome = model_class.from_pretrained(
+                self.name, config=config, use_safetensors=True, dtype=torch.float32, output_loading_info=True
+            )
+        if missing := sorted(outcome["missing_keys"]):
+            raise SecateurError(
+                f"{self.spec}: the published weights lack {len(missing)} tensors ({missing[0]})"
+            )
+        return model.state_dict()
+
+    def _parts(self, options: dict[str, Any]) -> tuple[Any, Any]:
+        settings = self._inert(options.get("config", {}))
+        name = str(next(iter(settings.get("architectures") or ()), None))
+        model_class: Any = getattr(transformers, name, None)
+        if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
+            raise SecateurError(
+                f"{self.spec}: Transformers has no model '{name}', and remote code is never run"
+            )
+        config = model_class.config_class.from_dict(settings)
+        config.num_labels = options.get("classes", config.num_labels)
+        return model_class, config
+
+    def _inert(self, settings: Any) -> Any:
+        """The config without anything that reaches outside it."""
+        if isinstance(settings, list):
+            return [self._inert(item) for item in settings]
+        if not isinstance(settings, dict):
+            return settings
+        for key in _NAMES_A_MODEL:
+            if isinstance(name := settings.get(key), str) and not re.fullmatch(r"[\w.]+", name):
+                raise SecateurError(
+                    f"{self.spec}: its {key} '{name}' would have to be fetched from elsewhere"
+                )
+        return {key: self._inert(value) for key, value in settings.items() if not _REACHES_OUT.search(key)}
+
+    def _preprocessing(self, channels: int) -> Preprocessing | None:
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
+        except OSError:  # the repository has none
+            return None
+        settings = json.loads(processor.to_json_string())
+        size, crop, squash = _geometry(settings)
+        mean, std = (
+            (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
+        )
+        # A processor rescales by its own factor, where Preprocessing always divides by 255.
+        scale = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
+        mean, std = (
+            (torch.tensor(v, dtype=torch.float64) / scale).expand(channels).tolist() for v in (mean, std)
+        )
+        interpolation = Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR)).name.lower()
+        return Preprocessing(size, crop, interpolation, mean, std, squash)
+
+
+def _geometry(settings: dict[str, Any]) -> tuple[tuple[int, int], float, bool]:
+    """An image processor's output size, crop share, and whether it squashes."""
+    resize = settings["size"]
+    squash = not resize.get("shortest_edge")
+    size = (resize["height"], resize["width"]) if squash else (resize["shortest_edge"],) * 2
+    if settings.get("crop_pct"):  # ConvNeXt's processor, which ResNet uses too, squashes from 384 up
+        return (size, settings["crop_pct"], False) if size[0] < 384 else (size, 1.0, True)
+    if settings.get("do_center_crop"):
+        crop = settings["crop_size"]
+        return (crop["height"], crop["width"]), crop["height"] / size[0], squash
+    return size, 1.0, squash
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging = transformers.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,49 @@
+"""`timm:NAME`."""
+
+from typing import Any
+
+import timm
+from timm.data import ImageNetInfo, infer_imagenet_subset
+from torch import nn
+
+from secateur.errors import SecateurError
+from secateur.images.preprocessing import Preprocessing
+from secateur.models.family import Family
+from secateur.models.origin import Origin
+from secateur.models.weights import Weights
+
+
+class Timm(Family):
+    prefix = "timm"
+    options = frozenset({"classes", "channels"})
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        # Only registered names: timm would also follow `hf-hub:` and `local-dir:` ones.
+        self._require_known(name, {*timm.list_models(), *timm.list_models(include_tags=True)})
+        self._config = timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()
+
+    def origin(self, weights: Weights | None) -> Origin:
+        config = self._config
+        preprocessing = Preprocessing(
+            config.input_size[1:],
+            config.crop_pct,
+            config.interpolation,
+            config.mean,
+            config.std,
+            squash=config.crop_mode == "squash",
+        )
+        subset = infer_imagenet_subset({"num_classes": config.num_classes})
+        names = ImageNetInfo(subset).label_descriptions() if subset else None
+        options = {"classes": config.num_classes, "channels": config.input_size[0]}
+        return Origin(self.spec, options, preprocessing, names and list(names))
+
+    def architecture(self, options: dict[str, Any]) -> nn.Module:
+        return timm.create_model(
+            self.name, num_classes=options.get("classes"), in_chans=options.get("channels")
+        )
+
+    def published(self, channels: int | None) -> Weights:
+        if not self._config.has_weights:
+            raise SecateurError(f"{self.spec}: there are no published weights; give --weights")
+        return timm.create_model(self.name, pretrained=True, in_chans=channels).state_dict()

@@ -1,0 +1,84 @@
+"""`torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for weights other than the default."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+from torchvision import models
+from torchvision.ops import FrozenBatchNorm2d
+
+from secateur.images.preprocessing import Preprocessing
+from secateur.models.family import Family
+from secateur.models.origin import Origin
+from secateur.models.weights import Weights
+
+_INCEPTIONS = ("googlenet", "inception_v3")
+# torchvision gives these an epsilon of zero when it loads their COCO weights.
+_ZERO_EPSILON = tuple(
+    f"{name}_resnet50_fpn" for name in ("fasterrcnn", "maskrcnn", "keypointrcnn", "retinanet")
+)
+_DETECTOR_SIZES = {"ssd300_vgg16": 300, "ssdlite320_mobilenet_v3_large": 320}
+
+
+class Torchvision(Family):
+    prefix = "torchvision"
+    options = frozenset({"classes", "auxiliary", "frozen_norm"})
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._model, _, tag = name.partition(".")
+        self._require_known(self._model, models.list_models())
+        releases = models.get_model_weights(self._model).__members__
+        self._require_known(tag or "DEFAULT", releases)
+        self._release = releases[tag or "DEFAULT"]
+        self._builder = models.get_model_builder(self._model)
+        self._is_detector = ".detection." in self._builder.__module__
+
+    def origin(self, weights: Weights | None) -> Origin:
+        names = self._release.meta.get("categories")
+        options: dict[str, Any] = {"classes": len(names)} if names else {}
+        if weights is not None:
+            options["auxiliary"] = any("aux" in key.lower() for key in weights)
+            if self._is_detector:
+                options["frozen_norm"] = not any(key.endswith("num_batches_tracked") for key in weights)
+        return Origin(self.spec, options, self._preprocessing(), names and list(names))
+
+    def architecture(self, options: dict[str, Any]) -> nn.Module:
+        """torchvision's builders vary the network when they load weights. This makes the same choices."""
+        accepted = inspect.signature(self._builder).parameters
+        arguments: dict[str, Any] = {"num_classes": options["classes"]} if "classes" in options else {}
+        if "weights_backbone" in accepted:
+            arguments["weights_backbone"] = None
+        if "aux_loss" in accepted:
+            arguments["aux_loss"] = options.get("auxiliary", False)
+        if self._model in _INCEPTIONS:
+            arguments |= {"aux_logits": options.get("auxiliary", True), "transform_input": True}
+            arguments["init_weights"] = False
+        if self._model.startswith("vit_"):
+            arguments["image_size"] = self._release.meta["min_size"][0]
+        model = self._builder(weights=None, **arguments)
+        if options.get("frozen_norm"):
+            _freeze_norms(model, 0.0 if self._model in _ZERO_EPSILON else 1e-5)
+        return model
+
+    def published(self, channels: int | None) -> Weights:
+        return self._builder(weights=self._release, progress=False).state_dict()
+
+    def _preprocessing(self) -> Preprocessing | None:
+        if self._is_detector:  # it normalises for itself
+            side = _DETECTOR_SIZES.get(self._model, 320 if "320" in self._model else 800)
+            return Preprocessing((side, side), mean=(0, 0, 0), std=(1, 1, 1), squash=True)
+        preset = self._release.transforms()
+        if type(preset).__name__ not in ("ImageClassification", "SemanticSegmentation"):
+            return None
+        (resized,) = preset.resize_size
+        (side,) = getattr(preset, "crop_size", preset.resize_size)
+        return Preprocessing(
+            (side, side), side / resized, preset.interpolation.value, preset.mean, preset.std
+        )
+
+
+def _freeze_norms(model: nn.Module, epsilon: float) -> None:
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.BatchNorm2d):
+            model.set_submodule(name, FrozenBatchNorm2d(module.num_features, epsilon))

@@ -1,0 +1,52 @@
+"""Where a model came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from secateur.errors import SecateurError
+from secateur.images.preprocessing import Preprocessing
+
+MAX_CLASSES = 200_000
+MAX_WIDTH = 8
+
+# An origin may come from a stranger's file, so these are the only options that reach a constructor.
+_OPTIONS = {
+    "classes": lambda value: type(value) is int and 0 <= value <= MAX_CLASSES,
+    "channels": lambda value: type(value) is int and value in (1, 3),
+    "width": lambda value: type(value) in (int, float) and 0 < value <= MAX_WIDTH,
+    "auxiliary": lambda value: type(value) is bool,
+    "frozen_norm": lambda value: type(value) is bool,
+    "config": lambda value: type(value) is dict,
+}
+
+
+@dataclass(frozen=True)
+class Origin:
+    spec: str
+    options: dict[str, Any] = field(default_factory=dict)
+    """What it takes to build the architecture again, offline."""
+    preprocessing: Preprocessing | None = None
+    class_names: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.spec, str) or not isinstance(self.options, dict):
+            raise SecateurError("model origin: spec must be text, and options a mapping")
+        for option, value in self.options.items():
+            if option not in _OPTIONS or not _OPTIONS[option](value):
+                raise SecateurError(f"{self.spec}: {option}={value!r:.60} is not allowed")
+        names = self.class_names
+        if names is not None and not (isinstance(names, list) and all(isinstance(n, str) for n in names)):
+            raise SecateurError(f"{self.spec}: class_names must be a list of text")
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"preprocessing": self.preprocessing and self.preprocessing.to_json()}
+
+    @classmethod
+    def from_json(cls, fields: Any) -> "Origin":
+        try:
+            settings = {**fields}
+            if settings.get("preprocessing") is not None:
+                settings["preprocessing"] = Preprocessing.from_json(settings["preprocessing"])
+            return cls(**settings)
+        except TypeError as error:
+            raise SecateurError(f"model origin: malformed record ({error})") from error
