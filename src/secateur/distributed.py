@@ -1,0 +1,45 @@
+"""Sharing work between the processes of `torch.distributed`. With one process, each call does nothing."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def rank() -> int:
+    return dist.get_rank() if world_size() > 1 else 0
+
+
+def share(work: Sequence[T]) -> Sequence[T]:
+    """This process's part of `work`. It may be empty."""
+    return work[rank() :: world_size()]
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """The sum over all processes, in place."""
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def gathered(value: T) -> list[T]:
+    """Every process's value, by rank."""
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def agreed(value: T) -> T:
+    """The first process's value."""
+    box = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(box)
+    return box[0]
