@@ -1,0 +1,20 @@
+"""Saved folders, and outputs that appear whole or not at all."""
+
+from secateur.storage.atomic import check_file_writable, check_writable, write_file, write_folder
+from secateur.storage.folder import load, read_lineage, save
+from secateur.storage.lineage import Lineage, lineage_of, set_lineage
+from secateur.storage.resume import resumable
+
+__all__ = [
+    "Lineage",
+    "check_file_writable",
+    "check_writable",
+    "lineage_of",
+    "load",
+    "read_lineage",
+    "resumable",
+    "save",
+    "set_lineage",
+    "write_file",
+    "write_folder",
+]

@@ -1,0 +1,69 @@
+"""The side folder in which a long run keeps its checkpoints."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from secateur.distributed import rank
+from secateur.errors import SecateurError
+from secateur.storage.atomic import MANIFEST, beside, locked, on_first_rank, real_path, write_folder
+
+STAMP = "run.json"
+
+
+@contextmanager
+def resumable(out: str | Path, settings: Mapping[str, Any]) -> Iterator[Path]:
+    """`OUT.partial`, locked for this run. It outlives a failure, and goes when the block succeeds.
+
+    `settings` is all that decides the result, with a fingerprint of the data. Every rank must call this.
+    """
+    folder = Path(f"{real_path(out)}.partial")
+    stamp = json.dumps(dict(settings), indent=1, default=str) + "\n"
+    with ExitStack() as stack:
+
+        def claim() -> None:
+            stack.enter_context(locked(folder, "running", patience=0))
+            if _has_checkpoints(folder):
+                _require_same(folder, json.loads(stamp))
+            else:
+                write_folder(folder, {STAMP: stamp}, force=True)
+
+        on_first_rank(claim)
+        succeeded = False
+        try:
+            yield folder
+            succeeded = True
+        finally:
+            if rank() == 0 and (succeeded or not _has_checkpoints(folder)):
+                _discard(folder)
+
+
+def _has_checkpoints(folder: Path) -> bool:
+    return folder.is_dir() and any(entry.name not in (STAMP, MANIFEST) for entry in folder.iterdir())
+
+
+def _require_same(folder: Path, now: dict[str, Any]) -> None:
+    try:
+        before = {**json.loads((folder / STAMP).read_bytes())}
+    except (OSError, ValueError, TypeError) as error:
+        raise SecateurError(f"{folder}: is in the way, and is not a Secateur run; move it") from error
+    changes = [
+        f"{key} was {before.get(key)!r:.60}, now {now.get(key)!r:.60}"
+        for key in before | now
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        raise SecateurError(
+            f"{folder}: holds an unfinished run with other settings ({'; '.join(changes)}); "
+            "repeat those to resume it, or delete it to start again"
+        )
+
+
+def _discard(folder: Path) -> None:
+    """Rename first, so that a kill never leaves half a run to resume."""
+    trash = beside(folder, "trash")
+    shutil.rmtree(trash, ignore_errors=True)
+    shutil.rmtree(folder.rename(trash))
