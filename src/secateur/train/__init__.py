@@ -1,0 +1,20 @@
+"""The one training loop, and the evaluation, that all pruning methods share."""
+
+from secateur.train.checkpoints import Checkpoints
+from secateur.train.evaluation import Predictions, evaluate, paired_error, predict
+from secateur.train.history import History
+from secateur.train.loop import fit
+from secateur.train.recalibration import recalibrate
+from secateur.train.settings import Training
+
+__all__ = [
+    "Checkpoints",
+    "History",
+    "Predictions",
+    "Training",
+    "evaluate",
+    "fit",
+    "paired_error",
+    "predict",
+    "recalibrate",
+]

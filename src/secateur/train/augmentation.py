@@ -1,0 +1,83 @@
+"""Random changes to a whole batch of images at once, on its own device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch.utils.data import TensorDataset
+
+from secateur.data import Batch, Samples
+from secateur.images.dataset import ImageDataset
+from secateur.train.labels import class_labels
+from secateur.train.settings import Training
+
+_SMALL_SIDE = 64
+_LEAST_AREA = 0.25
+_FEW_SAMPLES = 10_000
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    crop: bool = False
+    flip: bool = False
+    mix: bool = False
+
+    @classmethod
+    def choose(cls, samples: Samples, settings: Training, *, teacher_suffices: bool) -> "Augmentation":
+        """As much as is safe. `teacher_suffices` says that the loss can do without the targets."""
+        example = samples.example()
+        if not settings.augment or not _is_images(example):
+            return cls()
+        mix = teacher_suffices and (len(samples) < _FEW_SAMPLES if settings.mix is None else settings.mix)
+        has_own_transforms = not isinstance(samples.dataset, ImageDataset | TensorDataset | None)
+        target_stays_true = example.target is None or class_labels(example.target) is not None
+        crop = not has_own_transforms and (teacher_suffices or target_stays_true)
+        flip = example.inputs[0].shape[1] == 3 if settings.flip is None else settings.flip
+        return cls(crop, crop and flip, mix)
+
+    def __call__(self, batch: Batch) -> Batch:
+        if self.crop:
+            batch = batch.map_inputs(lambda images: crop_and_flip(images, self.flip))
+        if self.mix:
+            batch = Batch(batch.args, batch.kwargs).map_inputs(mixed)
+        return batch
+
+
+def _is_images(batch: Batch) -> bool:
+    images, *others = batch.inputs
+    return not others and images.ndim == 4 and images.shape[1] in (1, 3) and images.is_floating_point()
+
+
+def crop_and_flip(images: torch.Tensor, flip: bool) -> torch.Tensor:
+    """Shift small images by whole pixels, up to an eighth of a side. Enlarge a part of each large one."""
+    count, _, height, width = images.shape
+    if max(height, width) <= _SMALL_SIDE:
+        scale = torch.ones(count, 2)
+        pixels = [torch.randint(-(side // 8), side // 8 + 1, (count,)) / side for side in (width, height)]
+        shift = 2 * torch.stack(pixels, 1)
+    else:
+        area = torch.empty(count).uniform_(_LEAST_AREA, 1)
+        aspect = torch.empty(count).uniform_(math.log(3 / 4), math.log(4 / 3)).exp()
+        scale = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
+        shift = (1 - scale) * torch.empty(count, 2).uniform_(-1, 1)
+    if flip:
+        scale[:, 0] *= 2 * torch.randint(2, (count,)) - 1
+    affine = torch.cat([scale.diag_embed(), shift[:, :, None]], 2).to(images, non_blocking=True)
+    grid = F.affine_grid(affine, list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+
+def mixed(images: torch.Tensor) -> torch.Tensor:
+    """Blend each image with its neighbour (mixup), or paste a box of the neighbour into it (CutMix)."""
+    count, _, height, width = images.shape
+    share = torch.rand(count, 1, 1, 1) / 2
+    box = _stretch(share.sqrt(), height).transpose(2, 3) & _stretch(share.sqrt(), width)
+    weight = torch.where(torch.rand(count, 1, 1, 1) < 0.5, box, share)
+    return images.lerp(images.roll(1, 0), weight.to(images, non_blocking=True))
+
+
+def _stretch(share: torch.Tensor, side: int) -> torch.Tensor:
+    """For each image, a mask of that share of a side, at a random place."""
+    start, position = torch.rand_like(share) * (1 - share), (torch.arange(side) + 0.5) / side
+    return (start <= position) & (position < start + share)

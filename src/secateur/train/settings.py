@@ -1,0 +1,49 @@
+"""What a training run can be told."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from secateur.errors import SecateurError
+
+
+@dataclass(frozen=True)
+class Training:
+    """The defaults fine-tune a trained network. A field left at None is chosen to suit the model and data."""
+
+    epochs: float = 1.0
+    steps: int | None = None
+    """Overrides `epochs`."""
+    from_scratch: bool = False
+    """The weights are random, so the default learning rate is higher."""
+    learning_rate: float | None = None
+    """The peak, between a linear warm-up and a cosine decay."""
+    batch_size: int | None = None
+    """Over all processes."""
+    optimiser: Literal["sgd", "adamw"] | None = None
+    """SGD for a network with batch norm, AdamW for any other."""
+    weight_decay: float = 5e-4
+    sparsity: float = 0.0
+    """The weight of an L1 penalty on batch-norm scales."""
+    augment: bool = True
+    """False switches off crops, flips and mixing alike."""
+    flip: bool | None = None
+    """On for colour images. Grey ones are often digits or letters, which a mirror changes."""
+    mix: bool | None = None
+    """Mixup and CutMix, with the teacher's outputs in place of labels. On when distilling from few images."""
+    mixed_precision: bool | None = None
+    """bfloat16. On where the device computes it natively, unless the loss is the user's own."""
+    tolerance: float = 0.02
+    """The loss has converged once it changes by less than this share from one epoch to the next."""
+    until_converged: bool = False
+    """Stop after the first epoch at which the loss has converged."""
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "steps", "weight_decay", "sparsity", "tolerance"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise SecateurError(f"training: {name} must be 0 or more, not {getattr(self, name)}")
+        for name in ("learning_rate", "batch_size"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                raise SecateurError(f"training: {name} must be positive, not {value}")
+        if self.optimiser not in (None, "sgd", "adamw"):
+            raise SecateurError(f"training: optimiser must be sgd or adamw, not {self.optimiser!r}")

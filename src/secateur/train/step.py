@@ -1,0 +1,91 @@
+"""One optimiser step."""
+
+import math
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from secateur import distributed
+from secateur.data import Batch, Samples
+from secateur.errors import SecateurError
+from secateur.train.augmentation import Augmentation
+from secateur.train.objective import Loss, Objective
+from secateur.train.running import Placement, batch_norms, buffers_restored
+from secateur.train.settings import Training
+
+# Peak learning rates for a batch of 128: to fine-tune, and from scratch.
+_RATES = {"sgd": (0.02, 0.1), "adamw": (2e-4, 1e-3)}
+_LARGEST_GRADIENT = 5.0
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: nn.Module,
+        samples: Samples,
+        settings: Training,
+        teacher: nn.Module | None,
+        loss: Loss | None,
+        batch_size: int,
+    ) -> None:
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if not self.parameters:
+            raise SecateurError("nothing to train: no parameter of the model has requires_grad set")
+        plain, example = Placement.of(model), samples.example()
+        objective = Objective(model, plain(example), teacher, loss, settings.sparsity)
+        objective.set_modes()
+        self.objective: nn.Module = objective
+        self.augmentation = Augmentation.choose(
+            samples, settings, teacher_suffices=objective.teacher_suffices
+        )
+        gains = loss is None and plain.dtype == torch.float32 and plain.has_fast_bfloat16
+        self.bfloat16 = gains if settings.mixed_precision is None else settings.mixed_precision
+        self.placement = self._rehearse(plain, example)
+        self.optimiser = _optimiser(model, self.parameters, settings, batch_size)
+        if distributed.world_size() > 1:
+            self.objective = DistributedDataParallel(objective, find_unused_parameters=True)
+
+    def __call__(self, batch: Batch, rate: float) -> torch.Tensor:
+        """Learn from `batch` at this share of the peak learning rate. The loss stays on the device."""
+        loss = self._backward(self.placement.lay_out(self.augmentation(self.placement.move(batch))))
+        nn.utils.clip_grad_norm_(self.parameters, _LARGEST_GRADIENT, foreach=True)
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate * self.optimiser.defaults["lr"]
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return loss
+
+    def _backward(self, batch: Batch) -> torch.Tensor:
+        with torch.autocast(batch.inputs[0].device.type, torch.bfloat16, enabled=self.bfloat16):
+            loss = self.objective(batch)
+        loss.backward()
+        return loss.detach().float()
+
+    def _rehearse(self, plain: Placement, example: Batch) -> Placement:
+        """Go forward and back once, leaving no trace, so that a model that cannot train says so at once."""
+        try:
+            with buffers_restored(self.objective):
+                return plain.fastest(lambda place: self._backward(place(example)))
+        except SecateurError:
+            raise
+        except (RuntimeError, AssertionError, TypeError, ValueError) as error:
+            precision = " in bfloat16 (see mixed_precision)" if self.bfloat16 else ""
+            cause = str(error).partition("\n")[0]
+            raise SecateurError(f"the model or its loss fails in train mode{precision}: {cause}") from error
+        finally:
+            self.objective.zero_grad()
+
+
+def _optimiser(
+    model: nn.Module, parameters: list[nn.Parameter], settings: Training, batch_size: int
+) -> torch.optim.Optimizer:
+    kind = settings.optimiser or ("sgd" if batch_norms(model) else "adamw")
+    rate = settings.learning_rate or _RATES[kind][settings.from_scratch] * math.sqrt(batch_size / 128)
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if kind == "sgd":  # fused SGD fails if some parameters get their first gradient later than others
+        return torch.optim.SGD(groups, rate, momentum=0.9, nesterov=True, foreach=True)
+    return torch.optim.AdamW(groups, rate, fused=True)

@@ -1,0 +1,70 @@
+from itertools import product
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import Dataset
+from train import toy
+
+from secateur.data import as_samples
+from secateur.train import Training
+from secateur.train.augmentation import Augmentation, crop_and_flip, mixed
+
+IMAGES, LABELS = toy.tinted(6)
+
+
+class OwnDataset(Dataset):
+    def __len__(self):
+        return len(IMAGES)
+
+    def __getitem__(self, index):
+        return IMAGES[index], LABELS[index]
+
+
+@pytest.mark.parametrize(
+    ("data", "changes", "distilling", "expected"),
+    [
+        ((IMAGES, LABELS), {}, False, Augmentation(crop=True, flip=True)),
+        ((IMAGES, LABELS), {"flip": False}, False, Augmentation(crop=True)),
+        ((IMAGES, LABELS), {"augment": False}, True, Augmentation()),
+        ((IMAGES[:, :1], LABELS), {}, False, Augmentation(crop=True)),
+        ((IMAGES, IMAGES[:, 0].long()), {}, False, Augmentation()),
+        ((IMAGES, torch.rand(6, 4)), {}, False, Augmentation()),
+        (IMAGES, {}, True, Augmentation(crop=True, flip=True, mix=True)),
+        (IMAGES.flatten(2), {}, True, Augmentation()),
+        (OwnDataset(), {}, False, Augmentation()),
+        (OwnDataset(), {}, True, Augmentation(mix=True)),
+    ],
+)
+def test_only_what_is_safe_is_chosen(data, changes, distilling, expected):
+    samples = as_samples(data, toy.network())
+    assert Augmentation.choose(samples, Training(**changes), teacher_suffices=distilling) == expected
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_small_images_move_by_whole_pixels(flip):
+    image = torch.rand(1, 1, 8, 16)
+    padded = F.pad(image, (2, 2, 1, 1))
+    shifts = [padded[..., y : y + 8, x : x + 16] for y, x in product(range(3), range(5))]
+    candidates = torch.cat(shifts + [shifted.flip(3) for shifted in shifts])
+    results = crop_and_flip(image.expand(600, -1, -1, -1), flip)
+    distance, nearest = (results - candidates[:, 0])[..., 1:-1, 2:-2].abs().amax((2, 3)).min(1)
+    assert distance.max() < 1e-4
+    assert nearest.unique().tolist() == list(range(30 if flip else 15))
+
+
+def test_crops_of_large_images_stay_inside_them():
+    ramp = torch.linspace(0, 1, 96).expand(100, 1, 96, 96)
+    rows = crop_and_flip(ramp, flip=False)[:, 0, 0]
+    assert (rows.diff() > -1e-6).all()
+    spans = rows[:, -1] - rows[:, 0]
+    assert 0.4 < spans.min() < 0.6
+    assert spans.max() > 0.9
+
+
+def test_mixing_blends_some_images_and_pastes_into_others():
+    results = mixed((torch.arange(200) % 2).float().view(-1, 1, 1, 1).expand(-1, 1, 16, 16))[::2].flatten(1)
+    blended = results.amin(1) == results.amax(1)
+    assert 30 < blended.sum() < 70
+    assert results[~blended].unique().tolist() == [0, 1]
+    assert results.mean().item() == pytest.approx(0.25, abs=0.05)

@@ -1,0 +1,73 @@
+import copy
+
+import pytest
+import scipy.stats
+import torch
+from torch import nn
+from train import toy
+
+from secateur.data import as_samples
+from secateur.errors import SecateurError
+from secateur.train import evaluate, paired_error, predict, recalibrate
+
+
+def answering(answers, labels):
+    """Samples whose inputs are already the scores."""
+    return as_samples((torch.eye(3)[answers], torch.tensor(labels)), nn.Identity())
+
+
+def test_accuracy_and_its_error_for_any_callable():
+    result = evaluate(lambda x: {"logits": x}, answering([0, 1, 2, 2, 1], [0, 1, 2, 0, 1]), batch_size=2)
+    assert result.classes.tolist() == [0, 1, 2, 2, 1]
+    assert result.accuracy == 80
+    assert result.standard_error == pytest.approx(100 * (0.8 * 0.2 / 5) ** 0.5)
+
+
+def test_paired_error_counts_only_disagreements():
+    first, second = (evaluate(nn.Identity(), answering(x, [0] * 4)) for x in ([0, 0, 1, 1], [0, 1, 1, 1]))
+    assert paired_error(first, first) == 0
+    assert paired_error(first, second) == pytest.approx(100 * scipy.stats.sem([0, 1, 0, 0], ddof=0))
+
+
+def test_predictions_are_those_of_eval_mode_in_float32_and_modes_are_kept():
+    model, images = toy.network(dropout=0.5), toy.tinted()[0]
+    expected = copy.deepcopy(model).eval()(images).softmax(1).topk(2)
+    with torch.autocast("cpu"):
+        result = predict(model, as_samples(images, model), top=2, batch_size=7)
+    torch.testing.assert_close(result.top_probabilities, expected.values)
+    assert torch.equal(result.top_classes, expected.indices)
+    assert result.labels is None
+    assert model.training
+
+
+def test_a_lone_logit_is_a_binary_classifier():
+    samples = as_samples((torch.tensor([[-1.0], [2.0]]), torch.tensor([0, 1])), nn.Identity())
+    assert evaluate(nn.Identity(), samples).accuracy == 100
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "message"),
+    [
+        (toy.network(), toy.tinted()[0], "class label"),
+        (nn.Identity(), toy.tinted(), "not a row of class scores"),
+        (toy.network(), (toy.tinted()[0], toy.tinted()[1] - 1), "label -1"),
+        (lambda x: x.flatten(1) * torch.nan, toy.tinted(), "NaN"),
+    ],
+)
+def test_mistakes_are_named(model, data, message):
+    with pytest.raises(SecateurError, match=message):
+        evaluate(model, as_samples(data, nn.Identity()))
+
+
+def test_recalibration_measures_the_whole_set_even_when_it_is_sorted():
+    model, images = toy.network().eval(), toy.tinted(128)[0] + torch.linspace(0, 9, 128).view(-1, 1, 1, 1)
+    model[0].unused = nn.BatchNorm2d(2).eval()
+    model[0].unused.running_mean += 5
+    weights = copy.deepcopy(dict(model.named_parameters()))
+    recalibrate(model, as_samples(images, model), batch_size=32)
+    variance, mean = torch.var_mean(model[0](images).detach(), (0, 2, 3))
+    torch.testing.assert_close(model[1].running_mean, mean)
+    torch.testing.assert_close(model[1].running_var, variance, rtol=0.1, atol=0)
+    assert model[0].unused.running_mean.tolist() == [5, 5]
+    assert (model[1].momentum, model[1].training) == (0.1, False)
+    assert toy.same_weights(weights, model.state_dict())
