@@ -64,5 +64,5 @@ def _bake_parametrizations(module: Any) -> None:
 def _drop_loading_hooks(module: nn.Module) -> None:
     """Weight and spectral norm leave hooks behind that expect their old keys, or stop pickling."""
     hooks = module._load_state_dict_pre_hooks
-    for key in [key for key, hook in hooks.items() if hook.__module__.startswith("torch.nn.utils.")]:
+    for key in [key for key, hook in hooks.items() if hook.hook.__module__.startswith("torch.nn.utils.")]:
         del hooks[key]
