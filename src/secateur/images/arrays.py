@@ -14,13 +14,13 @@ from PIL import Image
 from secateur.errors import SecateurError
 from secateur.images.decoding import MAX_PIXELS
 from secateur.images.imageset import ImageSet, Indices
-from secateur.images.layout import split_mentioned
+from secateur.images.layout import split_mentioned, split_named
 
 _CHANNELS = (1, 3, 4)
 _ROLES = {
-    "class_names": re.compile(r"classes|(class|label)_names"),
-    "images": re.compile(r"arr_0|(.*_)?(x|images?|imgs?|data)(_.*)?"),
-    "labels": re.compile(r"arr_1|(.*_)?(y|labels?|targets?)(_.*)?"),
+    "class names": re.compile(r"classes|(class|label|target)_names"),
+    "images": re.compile(r"arr_0|x|images?|imgs?|data"),
+    "labels": re.compile(r"arr_1|y|(image_)?labels?|targets?"),
 }
 
 
@@ -68,37 +68,57 @@ def from_arrays(
 
 def open_npz(path: Path) -> dict[str, ImageSet]:
     arrays = _mapped(path)
-    roles: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
-    for key, array in arrays.items():
-        role = next((role for role, pattern in _ROLES.items() if pattern.fullmatch(key.lower())), None)
-        split = split_mentioned(key) or "all"
-        if role and roles[role].setdefault(split, array) is not array:
-            raise SecateurError(f"{path}: '{key}' is one of several arrays that could be the {role}")
-    if not roles["images"]:
-        raise SecateurError(f"{path}: no array called images, x or x_train among {', '.join(arrays)}")
-    names = roles["class_names"]["all"].astype(str).tolist() if "all" in roles["class_names"] else None
-    labels = {split: np.atleast_1d(array.squeeze()) for split, array in roles["labels"].items()}
+    names = arrays["class names"]["all"].astype(str).tolist() if "all" in arrays["class names"] else None
+    labels = {split: _class_column(array) for split, array in arrays["labels"].items()}
+    if orphans := labels.keys() - arrays["images"].keys():
+        raise SecateurError(
+            f"{path}: the labels of '{min(orphans)}' have no images; name them like x_val, y_val"
+        )
     return {
         split: ArrayImages(
             str(path) if split == "all" else f"{path} ({split})", pixels, labels.get(split), names
         )
-        for split, pixels in roles["images"].items()
+        for split, pixels in arrays["images"].items()
     }
 
 
-def _mapped(path: Path) -> dict[str, np.ndarray]:
-    """NumPy cannot map an array inside an archive, so each is unpacked. The maps outlive their files."""
+def _mapped(path: Path) -> dict[str, dict[str, np.ndarray]]:
+    """The arrays by role and split. NumPy cannot map one inside an archive, so each is unpacked."""
+    arrays: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
     try:
         with (
             zipfile.ZipFile(path) as archive,
-            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder,  # the maps outlive their files
         ):
-            return {
-                Path(member).stem: np.load(archive.extract(member, folder), mmap_mode="r")
-                for member in archive.namelist()
-            }
+            members = {Path(member).stem: member for member in archive.namelist()}
+            for key, member in members.items():
+                role, split = _role(key), split_mentioned(key) or "all"
+                if role is None:
+                    continue
+                if split in arrays[role]:
+                    raise SecateurError(f"{path}: '{key}' is one of several arrays that could be the {role}")
+                arrays[role][split] = np.load(archive.extract(member, folder), mmap_mode="r")
+    except SecateurError:
+        raise
     except (zipfile.BadZipFile, zlib.error, ValueError, EOFError) as error:
         raise SecateurError(f"{path}: not an .npz of plain arrays ({error})") from error
+    if not arrays["images"]:
+        raise SecateurError(f"{path}: no array called images, x or x_train among {', '.join(members)}")
+    return arrays
+
+
+def _role(key: str) -> str | None:
+    name = "_".join(word for word in key.lower().split("_") if not split_named(word))
+    return next((role for role, pattern in _ROLES.items() if pattern.fullmatch(name)), None)
+
+
+def _class_column(labels: np.ndarray) -> np.ndarray:
+    """Keras keeps labels as a column, or one-hot."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        return labels[:, 0]
+    if labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+        return labels.argmax(1)
+    return labels
 
 
 def _channels_last(source: str, pixels: np.ndarray) -> np.ndarray:

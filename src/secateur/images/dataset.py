@@ -11,7 +11,7 @@ from secateur.images.labels import match_labels
 from secateur.images.preprocessing import Preprocessing
 from secateur.progress import track
 
-CACHE_BYTES = 512 << 20
+CACHE_BYTES = 256 << 20
 
 Item = torch.Tensor | tuple[torch.Tensor, int]
 
@@ -36,10 +36,7 @@ class ImageDataset(Dataset[Item]):
         self.labels: torch.Tensor | None = None
         if labelled and images.labels is not None:
             self.labels = torch.tensor(match_labels(images, class_names, outputs))
-        shape = (len(images), preprocessing.channels, *preprocessing.size)
-        # Untouched pages cost no memory, so a small sample of a large set stays small.
-        self._cache = np.empty(shape, np.uint8) if np.prod(shape) <= CACHE_BYTES else None
-        self._cached = np.zeros(len(images), bool)
+        self._cache: dict[int, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.images)
@@ -56,13 +53,16 @@ class ImageDataset(Dataset[Item]):
 
     def pixels(self, indices: Indices) -> torch.Tensor:
         """These images, resized and cropped, as uint8 NCHW."""
-        wanted = np.asarray(indices, dtype=np.int64)
-        if self._cache is None:
-            return torch.from_numpy(_decoded(self.images, self.preprocessing, wanted))
-        if len(new := wanted[~self._cached[wanted]]):
-            self._cache[new] = _decoded(self.images, self.preprocessing, new)
-            self._cached[new] = True
-        return torch.from_numpy(self._cache[wanted])
+        wanted = [int(index) for index in indices]
+        fresh = {
+            index: self.preprocessing.pixels(image).numpy()
+            for index, image in self.images.stream([index for index in wanted if index not in self._cache])
+        }
+        # The first images stay. Evicting would gain nothing, because every pass reads them all.
+        for index, pixels in fresh.items():
+            if len(self._cache) * pixels.nbytes < CACHE_BYTES:
+                self._cache[index] = pixels
+        return torch.from_numpy(np.stack([fresh[i] if i in fresh else self._cache[i] for i in wanted]))
 
 
 def mean_and_std(
@@ -78,11 +78,3 @@ def mean_and_std(
     std = np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(1))
     std[std == 0] = 1  # a constant channel needs no scaling
     return tuple(mean.tolist()), tuple(std.tolist())
-
-
-def _decoded(images: ImageSet, preprocessing: Preprocessing, indices: np.ndarray) -> np.ndarray:
-    batch = np.empty((len(indices), preprocessing.channels, *preprocessing.size), np.uint8)
-    distinct, places = np.unique(indices, return_inverse=True)
-    for index, image in images.stream(distinct):
-        batch[distinct.searchsorted(index)] = preprocessing.pixels(image).numpy()
-    return batch[places]

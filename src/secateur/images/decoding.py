@@ -49,8 +49,8 @@ def _opened(encoded: Encoded, name: str) -> Iterator[Image.Image]:
         with Image.open(BytesIO(encoded) if isinstance(encoded, bytes) else encoded) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise SecateurError(too_large)
-            if image.mode == "F":
-                raise SecateurError(f"{name}: floating-point pixels have no fixed range; save 8 or 16 bits")
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                raise SecateurError(f"{name}: 32-bit or signed pixels have no fixed range; save 8 or 16 bits")
             yield image
     except SecateurError:
         raise

@@ -3,9 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from secateur.errors import SecateurError
 from secateur.images.imageset import EncodedImages, ImageSet, stamp
-from secateur.images.layout import entries, is_image, split_named, subfolders
+from secateur.images.layout import entries, is_image, split_named, subfolders, unwrapped
+
+# People wrap unlabelled images in one such folder, because ImageFolder insists on a class.
+_NOT_CLASSES = ("images", "imgs", "data", "unknown", "unlabeled", "unlabelled", "test")
 
 
 class FileImages(EncodedImages):
@@ -13,7 +18,7 @@ class FileImages(EncodedImages):
         self,
         source: str,
         paths: Iterable[Path],
-        labels: Sequence[int] | Sequence[str] | None = None,
+        labels: Sequence[int] | np.ndarray | None = None,
         class_names: Sequence[str] | None = None,
     ) -> None:
         self._paths = [str(path) for path in paths]  # a fraction of the memory that Path objects take
@@ -47,6 +52,7 @@ def open_files(paths: Iterable[str | Path]) -> ImageSet:
 
 def open_folder(folder: Path) -> ImageSet:
     """Class folders, numbered as torchvision's ImageFolder numbers them, or a flat unlabelled folder."""
+    folder = unwrapped(folder)
     classes = subfolders(folder)
     loose = [path for path in entries(folder) if is_image(path.name) and not path.is_dir()]
     members = [(path, label) for label, inner in enumerate(classes) for path in _images_under(inner)]
@@ -55,6 +61,8 @@ def open_folder(folder: Path) -> ImageSet:
     if loose:
         raise SecateurError(f"{loose[0]}: this image lies beside the class folders; move it into one, or out")
     paths, labels = zip(*members, strict=True)
+    if len(classes) == 1 and classes[0].name.lower() in _NOT_CLASSES:
+        return FileImages(str(folder), paths)
     return FileImages(str(folder), paths, labels, [inner.name for inner in classes])
 
 

@@ -61,14 +61,6 @@ class ImageSet(ABC):
             digest.update(fact)
         return digest.hexdigest()
 
-    def renumber(self, class_names: list[str]) -> None:
-        """Adopt a longer list of classes, shared with other splits."""
-        assert self.labels is not None
-        assert self.class_names is not None
-        numbers = {name: number for number, name in enumerate(class_names)}
-        self.labels = np.array([numbers[name] for name in self.class_names], np.int64)[self.labels]
-        self.class_names = class_names
-
     def _distinct(self, indices: Indices) -> list[int]:
         distinct = sorted(set(map(int, indices)))
         if distinct and not 0 <= distinct[0] <= distinct[-1] < len(self):
@@ -114,5 +106,5 @@ class EncodedImages(ImageSet):
 
 def stamp(path: Path) -> bytes:
     """A file's identity, which survives a change of working directory."""
-    status = path.stat()
+    status = path.stat() if path.exists() else path.lstat()  # `check` names a broken link
     return ascii((path.name, status.st_size, status.st_mtime_ns)).encode()

@@ -1,8 +1,7 @@
 """Match the data's classes to the model's outputs, by name."""
 
 import difflib
-import re
-import unicodedata
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
@@ -11,6 +10,9 @@ import numpy as np
 
 from secateur.errors import SecateurError
 from secateur.images.imageset import ImageSet
+from secateur.images.layout import folded
+
+logger = logging.getLogger(__name__)
 
 _IMAGENET_CLASSES = 1000
 
@@ -32,10 +34,12 @@ def match_labels(images: ImageSet, class_names: Sequence[str] | None, outputs: i
         class_names = []
     assert outputs is not None
 
-    present = {int(label): images.class_names[label] for label in np.unique(images.labels)}
-    table = np.zeros(len(images.class_names), np.int64)
     if list(class_names) == images.class_names:  # even if a name occurs twice
         return images.labels
+
+    present = {int(label): images.class_names[label] for label in np.unique(images.labels)}
+    count = len(present)
+    table = np.zeros(len(images.class_names), np.int64)
     for lookup in _lookups(class_names, outputs):
         for label, name in list(present.items()):
             if len(matches := lookup(name)) > 1:
@@ -48,6 +52,10 @@ def match_labels(images: ImageSet, class_names: Sequence[str] | None, outputs: i
                 del present[label]
         if not present:
             return table[images.labels]
+    if len(present) == count and len(images.class_names) == outputs:
+        # A spec's published names say nothing about weights that were trained on other classes.
+        logger.warning("%s: no class name is one of the model's, so they are taken in order", images.source)
+        return images.labels
     raise SecateurError(
         f"{images.source}: {_why_unknown(images, min(present.values()), class_names, outputs)}"
     )
@@ -56,15 +64,15 @@ def match_labels(images: ImageSet, class_names: Sequence[str] | None, outputs: i
 def _lookups(class_names: Sequence[str], outputs: int) -> Iterator[Callable[[str], set[int]]]:
     """Ways from a name to the outputs that it may mean, the strictest first."""
     yield _lookup(enumerate(class_names), str)
-    yield _lookup(enumerate(class_names), _folded)
+    yield _lookup(enumerate(class_names), folded)
     if not any(name.isdecimal() for name in class_names):  # or "3" could be a name as well as a number
         yield lambda name: {int(name)} if name.isdecimal() and int(name) < outputs else set()
     if outputs == _IMAGENET_CLASSES and (not class_names or _is_imagenet(class_names)):
         synsets, lemmas = zip(*_imagenet(), strict=True)
-        yield _lookup(enumerate(synsets), lambda name: _folded(name).partition(" ")[0])
-        yield _lookup(enumerate(", ".join(words) for words in lemmas), _folded)
-        yield _lookup(enumerate(words[0] for words in lemmas), _folded)
-        yield _lookup(((index, word) for index, words in enumerate(lemmas) for word in words), _folded)
+        yield _lookup(enumerate(synsets), lambda name: folded(name).partition(" ")[0])
+        yield _lookup(enumerate(", ".join(words) for words in lemmas), folded)
+        yield _lookup(enumerate(words[0] for words in lemmas), folded)
+        yield _lookup(((index, word) for index, words in enumerate(lemmas) for word in words), folded)
 
 
 def _lookup(names: Iterable[tuple[int, str]], key: Callable[[str], str]) -> Callable[[str], set[int]]:
@@ -72,11 +80,6 @@ def _lookup(names: Iterable[tuple[int, str]], key: Callable[[str], str]) -> Call
     for index, name in names:
         indices[key(name)].add(index)
     return lambda name: indices[key(name)]
-
-
-def _folded(name: str) -> str:
-    """Without the differences that file systems and habits bring: case, separators, composed accents."""
-    return re.sub(r"[\s_,/'-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
 @cache
@@ -91,7 +94,7 @@ def _imagenet() -> list[tuple[str, list[str]]]:
 def _is_imagenet(class_names: Sequence[str]) -> bool:
     """Libraries spell a few of the classes differently, so nine in ten is enough."""
     agreeing = sum(
-        _folded(name.partition(",")[0]) in map(_folded, [synset, *lemmas])
+        folded(name.partition(",")[0]) in map(folded, [synset, *lemmas])
         for name, (synset, lemmas) in zip(class_names, _imagenet(), strict=True)
     )
     return agreeing >= 0.9 * len(class_names)
@@ -100,8 +103,8 @@ def _is_imagenet(class_names: Sequence[str]) -> bool:
 def _why_unknown(images: ImageSet, name: str, class_names: Sequence[str], outputs: int) -> str:
     if not class_names:
         return (
-            f"{len(images.class_names or ())} classes, but the model has {outputs} outputs and no class names, "
-            f"so '{name}' has no place; name each class by its number"
+            f"{len(images.class_names or ())} classes, but the model has {outputs} outputs "
+            f"and no class names, so '{name}' has no place; name each class by its number"
         )
     close = difflib.get_close_matches(name, class_names, n=1)
     hint = f"did you mean '{close[0]}'?" if close else f"its classes start with {list(class_names[:3])}"

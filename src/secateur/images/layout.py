@@ -1,6 +1,7 @@
 """What the names of files and folders say about their contents."""
 
 import re
+import unicodedata
 from pathlib import Path
 
 _SPLITS = {
@@ -25,6 +26,11 @@ def split_mentioned(name: str) -> str | None:
     return next(filter(None, map(split_named, reversed(re.findall("[A-Za-z]+", name)))), None)
 
 
+def folded(name: str) -> str:
+    """Without the differences that file systems and habits bring: case, separators, composed accents."""
+    return re.sub(r"[\s_,./'-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
 def is_image(name: str) -> bool:
     return _IMAGE_SUFFIX.search(name) is not None
 
@@ -39,3 +45,13 @@ def entries(folder: Path) -> list[Path]:
 
 def subfolders(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if path.is_dir()]
+
+
+def unwrapped(folder: Path) -> Path:
+    """Step into the lone folder that unpacking an archive leaves around the real ones."""
+    inner = subfolders(folder)
+    if len(inner) != 1 or split_named(inner[0].name) not in (None, split_named(folder.name)):
+        return folder
+    if any(is_image(path.name) for path in entries(folder)) or not subfolders(inner[0]):
+        return folder
+    return unwrapped(inner[0])

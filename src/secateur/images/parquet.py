@@ -4,10 +4,11 @@ import json
 import os
 import tempfile
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from secateur.errors import SecateurError
 from secateur.images.imageset import EncodedImages, stamp
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
+_JUMPS_BEFORE_UNPACKING = 2  # one to check a sparse sample, and one to read it
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,19 @@ class _RowGroup:
                 yield from (cell or b"" for cell in cells.to_pylist())
 
 
-class _Scratch:
-    """Row groups unpacked into a temporary file, where one image can be read without its neighbours."""
+class _Reader:
+    """Single rows from a format that can only be scanned from the start of a row group.
+
+    Reading in order carries on the open scan. A group that is jumped into again and again is unpacked
+    into a temporary file, where one image can be read without its neighbours.
+    """
 
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.visited: set[_RowGroup] = set()
+        self._scan: Iterator[bytes] = iter(())
+        self._scanned: _RowGroup | None = None
+        self._next_row = 0
+        self._jumps: Counter[_RowGroup] = Counter()
         self._offsets: dict[_RowGroup, np.ndarray] = {}
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
@@ -53,6 +62,17 @@ class _Scratch:
         self._file.close()
 
     def read(self, group: _RowGroup, row: int) -> bytes:
+        if group != self._scanned or row < self._next_row:
+            self._jumps[group] += row > 0
+            if self._jumps[group] > _JUMPS_BEFORE_UNPACKING:
+                return self._unpacked(group, row)
+            self._scan, self._next_row = group.images(), 0
+        self._scanned = None  # a scan that fails cannot be carried on
+        image = next(islice(self._scan, row - self._next_row, None))
+        self._scanned, self._next_row = group, row + 1
+        return image
+
+    def _unpacked(self, group: _RowGroup, row: int) -> bytes:
         if group not in self._offsets:
             end = self._file.seek(0, os.SEEK_END)
             try:
@@ -67,13 +87,11 @@ class _Scratch:
 
 
 class ParquetImages(EncodedImages):
-    """Parquet reads by the row group. One that is wanted a second time moves to a scratch file."""
-
     def __init__(self, source: str, shards: list[Path]) -> None:
         self._shards = shards
         self._groups: list[_RowGroup] = []
         self._length = 0
-        self._scratch: _Scratch | None = None
+        self._reader: _Reader | None = None
         labels, names = zip(*map(self._add, shards), strict=True)
         if not self._length:
             raise SecateurError(f"{source}: no images found")
@@ -86,7 +104,7 @@ class ParquetImages(EncodedImages):
         return self._length
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_scratch": None}
+        return vars(self) | {"_reader": None}
 
     def name(self, index: int) -> str:
         group = self._group_of(index)
@@ -118,17 +136,11 @@ class ParquetImages(EncodedImages):
         return self._groups[bisect_right(self._groups, index, key=lambda group: group.first_index) - 1]
 
     def _encoded(self, indices: list[int]) -> Iterator[tuple[int, bytes]]:
-        if self._scratch is None or self._scratch.owner != os.getpid():  # forked workers must not share it
-            self._scratch = _Scratch()
-        for group, members in groupby(indices, self._group_of):
-            if group in self._scratch.visited:
-                for index in members:
-                    yield index, self._scratch.read(group, index - group.first_index)
-            else:
-                self._scratch.visited.add(group)
-                wanted = set(members)
-                rows = islice(group.images(), max(wanted) - group.first_index + 1)
-                yield from (pair for pair in enumerate(rows, group.first_index) if pair[0] in wanted)
+        if self._reader is None or self._reader.owner != os.getpid():  # forked workers must not share it
+            self._reader = _Reader()
+        for index in indices:
+            group = self._group_of(index)
+            yield index, self._reader.read(group, index - group.first_index)
 
     def _identity(self) -> Iterable[bytes]:
         return map(stamp, self._shards)

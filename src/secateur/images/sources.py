@@ -4,12 +4,22 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
 from secateur.errors import SecateurError
 from secateur.images.arrays import open_npz
 from secateur.images.classics import open_classic
 from secateur.images.folders import open_files, open_folder, split_folders
 from secateur.images.imageset import ImageSet
-from secateur.images.layout import entries, is_image, is_litter, split_mentioned, split_named
+from secateur.images.layout import (
+    entries,
+    folded,
+    is_image,
+    is_litter,
+    split_mentioned,
+    split_named,
+    unwrapped,
+)
 from secateur.images.parquet import ParquetImages
 from secateur.images.table import open_table
 
@@ -48,7 +58,7 @@ def _open_folder(folder: Path) -> dict[str, ImageSet]:
     tables = [path for path in entries(folder) if path.suffix.lower() in _TABLES]
     if parts := [(split, path) for path in tables if (split := split_named(path.stem))]:
         return {split: _part_of(path, split) for split, path in _one_each(parts).items()}
-    if parts := split_folders(folder):
+    if parts := split_folders(unwrapped(folder)):
         return {split: open_folder(path) for split, path in _one_each(parts).items()}
     return {"all": open_folder(folder)}
 
@@ -88,8 +98,15 @@ def _one_each(parts: list[tuple[str, Path]]) -> dict[str, Path]:
 def _share_class_names(splits: Iterable[ImageSet]) -> None:
     """A split that lacks a class must still number the others as its siblings do."""
     named = [images for images in splits if images.class_names and images.labels is not None]
-    lists = {tuple(images.class_names or ()) for images in named}
-    if len(lists) > 1:
-        everything = sorted(set().union(*lists))
-        for images in named:
-            images.renumber(everything)
+    lists = [images.class_names or [] for images in named]
+    if all(names == lists[0] for names in lists):
+        return
+    shared = max(lists, key=len)
+    spellings = {folded(name): name for names in (*lists, shared) for name in names}
+    lists = [[name if name in shared else spellings[folded(name)] for name in names] for names in lists]
+    if others := set().union(*lists).difference(shared):
+        shared = sorted([*shared, *others])
+    numbers = {name: number for number, name in enumerate(shared)}
+    for images, names in zip(named, lists, strict=True):
+        images.labels = np.array([numbers[name] for name in names], np.int64)[images.labels]
+        images.class_names = shared

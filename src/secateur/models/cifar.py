@@ -112,7 +112,6 @@ class Cifar(Family):
         if shapes:
             widest = 512 if self.name in _VGG_CONVS_PER_STAGE else 64
             options["width"] = max(shape[0] for shape in shapes) / widest
-            options["channels"] = 1 if any(shape[1] == 1 for shape in shapes) else 3
         return Origin(self.spec, options, Preprocessing((32, 32)), list(_CIFAR10))
 
     def architecture(self, options: dict[str, Any]) -> nn.Module:

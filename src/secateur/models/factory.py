@@ -42,7 +42,7 @@ def saved_classes(model: nn.Module, weights: Weights) -> int | None:
 
 
 def resize_output(model: nn.Module, classes: int) -> None:
-    """Give the last linear or convolution layer fresh weights for `classes` outputs, unless it has as many."""
+    """Give the last linear or convolution layer `classes` fresh outputs, unless it has as many."""
     _, layer = _output_layer(model) or ("", None)
     if layer is None:
         raise SecateurError(

@@ -18,7 +18,9 @@ from secateur.models.origin import Origin
 from secateur.models.weights import Weights
 
 # Settings with which a config could make Transformers or timm fetch something, open a file or load code.
-_REACHES_OUT = re.compile(r"auto_map|custom_|_implementation|kernels|quantization|pretrained|_path$|^_")
+_REACHES_OUT = re.compile(
+    r"auto_map|custom_|_implementation|kernels|quantization|pretrained(?!_window)|_path$|^_"
+)
 _NAMES_A_MODEL = ("backbone", "architecture")
 
 
@@ -53,6 +55,24 @@ class HuggingFace(Family):
                 f"{self.spec}: the published weights lack {len(missing)} tensors ({missing[0]})"
             )
         return model.state_dict()
+
+    def adopt(self, weights: Weights, options: dict[str, Any]) -> Weights:
+        """`save_pretrained` writes some models under older names, which only Transformers can translate."""
+        model_class, config = self._parts(options)
+        with _quiet():
+            model, outcome = model_class.from_pretrained(
+                None,
+                config=config,
+                state_dict=dict(weights),
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        if outcome["unexpected_keys"]:
+            return weights
+        random = {*outcome["missing_keys"], *(key for key, *_ in outcome["mismatched_keys"])}
+        loaded = {key: tensor for key, tensor in model.state_dict().items() if key not in random}
+        return loaded | {key: weights[key] for key in random & weights.keys()}
 
     def _parts(self, options: dict[str, Any]) -> tuple[Any, Any]:
         settings = self._inert(options.get("config", {}))

@@ -1,6 +1,7 @@
 """`torchvision:NAME`, or `torchvision:NAME.WEIGHTS` for weights other than the default."""
 
 import inspect
+import re
 from typing import Any
 
 from torch import nn
@@ -63,6 +64,10 @@ class Torchvision(Family):
 
     def published(self, channels: int | None) -> Weights:
         return self._builder(weights=self._release, progress=False).state_dict()
+
+    def adopt(self, weights: Weights, options: dict[str, Any]) -> Weights:
+        """The published DenseNet files say `norm.1` where the module says `norm1`."""
+        return {re.sub(r"(denselayer\d+\.\w+)\.([12]\.)", r"\1\2", key): t for key, t in weights.items()}
 
     def _preprocessing(self) -> Preprocessing | None:
         if self._is_detector:  # it normalises for itself

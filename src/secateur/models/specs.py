@@ -113,9 +113,10 @@ def _from_factory(spec: str, saved: Weights | None, source: str, classes: int | 
 
 def _trained(family: Family, origin: Origin, saved: Weights, source: str) -> tuple[nn.Module, Origin]:
     model = family.architecture(origin.options)
-    saved = family.adopt(saved, origin.options)
+    if not model.state_dict().keys() <= aligned(saved, model).keys():
+        saved = family.adopt(saved, origin.options)
     if changes := _differences(model, aligned(saved, model), origin.options):
-        origin = _with_options(origin, changes)
+        origin = replace(_with_options(origin, changes), class_names=None)  # it was trained on other data
         model = family.architecture(origin.options)
     fill(model, saved, source)
     return model, origin
@@ -123,16 +124,16 @@ def _trained(family: Family, origin: Origin, saved: Weights, source: str) -> tup
 
 def _differences(model: nn.Module, saved: Weights, options: dict[str, Any]) -> dict[str, int]:
     """The classes and input channels that `saved` was trained with, where they are not the model's."""
-    changes = {}
+    changes, classes = {}, options.get("classes")
     for key, tensor in model.state_dict().items():
         ours, theirs = tensor.shape, saved.get(key, tensor).shape
         if ours == theirs or len(ours) != len(theirs):
             continue
         if len(ours) == 4 and (ours[1], theirs[1]) == (options.get("channels"), 1):
             changes["channels"] = 1
-        elif len(ours) > 1 and ours[1:] == theirs[1:] and (classes := options.get("classes")):
-            if ours[0] % classes == 0:  # a detector has several outputs for each class
-                changes["classes"] = max(1, theirs[0] * classes // ours[0])
+        # A detector has several outputs for each class.
+        elif classes and len(ours) > 1 and ours[1:] == theirs[1:] and ours[0] % classes == 0:
+            changes["classes"] = max(1, theirs[0] * classes // ours[0])
     return changes
 
 

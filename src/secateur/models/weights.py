@@ -3,7 +3,6 @@
 import pickle
 import re
 import warnings
-from argparse import Namespace
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,23 @@ Weights = dict[str, torch.Tensor]
 _NESTS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights", "module")
 _COMPILED = re.compile(r"(?<![^.])_orig_mod\.")
 _STEP_COUNTER = "num_batches_tracked"
+# Training scripts save their arguments and best scores beside the weights.
+_BOOKKEEPING = (
+    "argparse.Namespace",
+    "types.SimpleNamespace",
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
+    *(f"{home}.{system}Path" for home in ("pathlib", "pathlib._local") for system in ("Posix", "Windows")),
+)
+
+
+class _Skipped:
+    """Stands in for bookkeeping, so that none of its code runs."""
+
+    def __init__(self, *arguments: Any) -> None: ...
+
+    def __setstate__(self, state: Any) -> None: ...
 
 
 def load_weights(model: nn.Module, path: str | Path) -> None:
@@ -49,7 +65,7 @@ def aligned(weights: Weights, model: nn.Module) -> Weights:
     needed = {key for key in model.state_dict() if not key.endswith(_STEP_COUNTER)}
     if needed <= weights.keys():
         return weights
-    longest = max(needed, key=len)
+    longest = max(sorted(needed), key=len)
     prefixes = [key.removesuffix(longest) for key in weights if key.endswith(f".{longest}")]
     if len(prefixes) > 1:
         prefixes = [prefix for prefix in prefixes if prefix[:-1] in _NESTS]
@@ -68,6 +84,11 @@ def fill(model: nn.Module, weights: Weights, source: str) -> None:
     problems = {
         "missing": [key for key in own if key not in weights and not key.endswith(_STEP_COUNTER)],
         "unexpected": [key for key in weights if key not in own and not key.endswith(_STEP_COUNTER)],
+        "quantised": [
+            key
+            for key in own
+            if key in weights and own[key].is_floating_point() and not weights[key].is_floating_point()
+        ],
         "of another shape": [
             f"{key} is {list(weights[key].shape)}, not {list(tensor.shape)}"
             for key, tensor in own.items()
@@ -88,8 +109,8 @@ def _load(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        # Training scripts often save their arguments too, and a Namespace is only a bag of values.
-        with torch.serialization.safe_globals([Namespace]), warnings.catch_warnings(action="ignore"):
+        stand_ins: list[Any] = [(_Skipped, name) for name in _BOOKKEEPING]
+        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # damaged files fail in many ways
         code = (
