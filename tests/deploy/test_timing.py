@@ -51,8 +51,11 @@ def test_the_ratio_survives_drift_and_stalls():
 
 @pytest.mark.parametrize(
     "runtime",
-    [Runtime("onnxruntime", "cpu", 3, 2), Runtime("torch", "cpu", 3, 2)]
-    + [pytest.param(Runtime("torch", "cuda", 3), marks=needs_cuda)],
+    [
+        Runtime("onnxruntime", "cpu", 3, 2),
+        Runtime("torch", "cpu", 3, 2),
+        pytest.param(Runtime("torch", "cuda", 3), marks=needs_cuda),
+    ],
     ids=str,
 )
 def test_a_runner_runs_the_model_in_eval_mode(runtime, capfd):

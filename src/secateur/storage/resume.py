@@ -37,7 +37,7 @@ def resumable(out: str | Path, settings: Mapping[str, Any]) -> Iterator[Path]:
             yield folder
             succeeded = True
         finally:
-            if rank() == 0 and (succeeded or not _has_checkpoints(folder)):
+            if rank() == 0 and folder.exists() and (succeeded or not _has_checkpoints(folder)):
                 _discard(folder)
 
 
