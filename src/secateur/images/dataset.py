@@ -1,5 +1,7 @@
 """An image set as a model sees it."""
 
+import math
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,7 +38,10 @@ class ImageDataset(Dataset[Item]):
         self.labels: torch.Tensor | None = None
         if labelled and images.labels is not None:
             self.labels = torch.tensor(match_labels(images, class_names, outputs))
-        self._cache: dict[int, np.ndarray] = {}
+        # One block, filled in order of use. An array for each image would fragment the heap.
+        shape = (preprocessing.channels, *preprocessing.size)
+        self._cache = np.empty((min(len(images), CACHE_BYTES // math.prod(shape)), *shape), np.uint8)
+        self._slots: dict[int, int] = {}
 
     def __len__(self) -> int:
         return len(self.images)
@@ -53,16 +58,20 @@ class ImageDataset(Dataset[Item]):
 
     def pixels(self, indices: Indices) -> torch.Tensor:
         """These images, resized and cropped, as uint8 NCHW."""
-        wanted = [int(index) for index in indices]
-        fresh = {
-            index: self.preprocessing.pixels(image).numpy()
-            for index, image in self.images.stream([index for index in wanted if index not in self._cache])
-        }
-        # The first images stay. Evicting would gain nothing, because every pass reads them all.
-        for index, pixels in fresh.items():
-            if len(self._cache) * pixels.nbytes < CACHE_BYTES:
-                self._cache[index] = pixels
-        return torch.from_numpy(np.stack([fresh[i] if i in fresh else self._cache[i] for i in wanted]))
+        wanted = np.asarray(indices, dtype=np.int64)
+        batch = np.empty((len(wanted), *self._cache.shape[1:]), np.uint8)
+        places = defaultdict(list)
+        for place, index in enumerate(wanted.tolist()):
+            if index in self._slots:
+                batch[place] = self._cache[self._slots[index]]
+            else:
+                places[index].append(place)
+        for index, image in self.images.stream(list(places)):
+            batch[places[index]] = pixels = self.preprocessing.pixels(image).numpy()
+            # The first images stay. Evicting would gain nothing, because every pass reads them all.
+            if (slot := len(self._slots)) < len(self._cache):
+                self._cache[slot], self._slots[index] = pixels, slot
+        return torch.from_numpy(batch)
 
 
 def mean_and_std(

@@ -38,8 +38,8 @@ def open_table(path: Path) -> dict[str, ImageSet]:
         where, row = f"{path}, line {line}", defaultdict(str, enumerate(cells))
         if len(cells) > len(header or rows[first]):
             raise SecateurError(f"{where}: more cells than columns; quote a value that holds the separator")
-        split = "all" if split_at is None else split_named(row[split_at])
-        if split is None:
+        split = "all"
+        if split_at is not None and not (split := split_named(row[split_at]) or ""):
             raise SecateurError(f"{where}: the split must be train, val or test, not {row[split_at]!r}")
         files[split].append(_existing(path.parent, row[file_at], where))
         labels[split].append("" if label_at is None else row[label_at])

@@ -82,6 +82,7 @@ class HuggingFace(Family):
             raise SecateurError(
                 f"{self.spec}: Transformers has no model '{name}', and remote code is never run"
             )
+        assert model_class.config_class is not None
         config = model_class.config_class.from_dict(settings)
         config.num_labels = options.get("classes", config.num_labels)
         return model_class, config
@@ -115,7 +116,7 @@ class HuggingFace(Family):
             (torch.tensor(v, dtype=torch.float64) / scale).expand(channels).tolist() for v in (mean, std)
         )
         interpolation = Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR)).name.lower()
-        return Preprocessing(size, crop, interpolation, mean, std, squash)
+        return Preprocessing(size, crop, interpolation, tuple(mean), tuple(std), squash)
 
 
 def _geometry(settings: dict[str, Any]) -> tuple[tuple[int, int], float, bool]:

@@ -34,9 +34,9 @@ class Timm(Family):
             squash=config.crop_mode == "squash",
         )
         subset = infer_imagenet_subset({"num_classes": config.num_classes})
-        names = ImageNetInfo(subset).label_descriptions() if subset else None
+        names = list(ImageNetInfo(subset).label_descriptions()) if subset else None
         options = {"classes": config.num_classes, "channels": config.input_size[0]}
-        return Origin(self.spec, options, preprocessing, names and list(names))
+        return Origin(self.spec, options, preprocessing, names)
 
     def architecture(self, options: dict[str, Any]) -> nn.Module:
         return timm.create_model(
