@@ -83,7 +83,7 @@ class HuggingFace(Family):
                 f"{self.spec}: Transformers has no model '{name}', and remote code is never run"
             )
         assert model_class.config_class is not None
-        config = model_class.config_class.from_dict(settings)
+        config: Any = model_class.config_class.from_dict(settings)
         config.num_labels = options.get("classes", config.num_labels)
         return model_class, config
 
