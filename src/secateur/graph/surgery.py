@@ -28,13 +28,13 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return dict(model.named_parameters()) | dict(model.named_buffers())
 
 
-def apply_cut(model: nn.Module, cut: Cut) -> nn.Module:
-    """A copy of `model` with smaller tensors."""
+def apply_cut(model: nn.Module, cut: Cut, *, share_uncut: bool = False) -> nn.Module:
+    """A copy of `model` with smaller tensors. For a passing trial, it may share the others with `model`."""
     tensors = named_tensors(model)
     if unknown := cut.tensors.keys() - tensors.keys():
         raise SecateurError(f"the plan cuts {min(unknown)}, which {type(model).__name__} does not have")
     smaller = {id(tensors[name]): _narrowed(name, tensors[name], kept) for name, kept in cut.tensors.items()}
-    result = copy_of(model, smaller)
+    result = copy_of(model, ({id(x): x for x in tensors.values()} if share_uncut else {}) | smaller)
     for before, after in zip(model.modules(), result.modules(), strict=True):
         _update_sizes(before, after)
     for name in cut.blocks:

@@ -1,0 +1,92 @@
+"""From the linker's ties and constraints to channel groups."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from secateur.graph.channels import Frozen, Graph, Group
+from secateur.graph.linker import Linker
+from secateur.graph.parts import FIXED, Axis, Route, relabelled
+
+
+def group_channels(
+    linker: Linker, routes: list[Route], served: int, batch_size: int
+) -> tuple[Graph, np.ndarray]:
+    """The graph, and the final unit of each provisional one. The first `served` routes run in eval mode."""
+    unit = _components(linker.count, linker.ties)
+    layers = [layer for route in routes[:served] for layer in route.layers]
+    reasons = _reasons(linker, unit, layers)
+    cell = _cells(linker, routes, unit, reasons)
+    balanced = [np.unique(cell[unit[np.concatenate(parts)]]) for parts, _ in linker.balanced]
+    family = _components(cell.max() + 1, [(cells, np.roll(cells, 1)) for cells in balanced])[cell]
+    _freeze_unbalanceable(linker, unit, cell, family, reasons)
+
+    groups: list[Group] = []
+    final = np.full(len(cell), FIXED)
+    taken: Counter[str] = Counter()
+    for layer in layers:
+        for first in unit[layer.outputs]:
+            if reasons[first] is None and final[first] == FIXED:
+                members = np.flatnonzero(family == family[first])
+                final[members] = final.max() + 1 + np.arange(len(members))
+                taken[layer.name] += 1
+                name = layer.name if taken[layer.name] == 1 else f"{layer.name}#{taken[layer.name]}"
+                groups.append(Group(name, final[members], np.unique(cell[members], return_inverse=True)[1]))
+
+    frozen = {
+        Frozen(layer.name, count, reason): None
+        for layer in layers
+        for reason, count in Counter(reasons[unit[layer.outputs]] if len(layer.outputs) > 1 else []).items()
+        if reason
+    }
+    numbers = final[unit]
+    tensors = {name: relabelled(axes, numbers.take) for name, axes in linker.tensors.items()}
+    served_routes = [route.relabelled(numbers.take) for route in routes[:served]]
+    return Graph(groups, list(frozen), tensors, served_routes, batch_size), numbers
+
+
+def _components(count: int, pairs: Iterable[tuple[Axis, Axis]]) -> np.ndarray:
+    left, right = (np.concatenate(side) for side in zip(([0], [0]), *pairs, strict=True))
+    return connected_components(coo_array((np.ones(len(left), bool), (left, right)), (count, count)), False)[
+        1
+    ]
+
+
+def _reasons(linker: Linker, unit: np.ndarray, layers: list) -> np.ndarray:
+    """Why each unit must stay, or None."""
+    reasons = np.full(unit.max() + 1, "no layer produces them in eval mode", object)
+    for layer in layers:
+        if not layer.depthwise:
+            reasons[unit[layer.outputs]] = None
+    reasons[unit[FIXED]] = "they are joined to channels that cannot change"
+    for axis, why in reversed(linker.frozen):
+        reasons[unit[axis[axis != FIXED]]] = why
+    return reasons
+
+
+def _cells(linker: Linker, routes: list[Route], unit: np.ndarray, reasons: np.ndarray) -> np.ndarray:
+    """Units that appear equally often on every axis are interchangeable, as far as sizes go."""
+    axes = {id(a): a for route in routes for axes in route.axes.values() for a in axes if a is not None}
+    parts = [*axes.values(), *(part for parts, _ in linker.balanced for part in parts)]
+    marks = np.random.default_rng(0).integers(1 << 63, size=len(parts), dtype=np.uint64)
+    signature = np.not_equal(reasons, None).astype(np.uint64)
+    for part, mark in zip(parts, marks, strict=True):
+        np.add.at(signature, unit[part.ravel()], mark)
+    return np.unique(signature, return_inverse=True)[1]
+
+
+def _freeze_unbalanceable(
+    linker: Linker, unit: np.ndarray, cell: np.ndarray, family: np.ndarray, reasons: np.ndarray
+) -> None:
+    constraint = {family[unit[parts[0][0]]]: op for parts, op in reversed(linker.balanced)}
+    free = np.equal(reasons, None)
+    for index in np.unique(family[free]):
+        members = np.flatnonzero(family == index)
+        op, cells = constraint.get(index), np.unique(cell[members], return_inverse=True)[1]
+        if not free[members].all():
+            reasons[members[free[members]]] = f"{op} keeps them in step with channels that cannot change"
+        elif len(Group("", members, cells).widths()) == 1:
+            reasons[members] = f"{op} leaves no smaller width" if op else "they are too few to cut"

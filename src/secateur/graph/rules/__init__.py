@@ -1,0 +1,73 @@
+"""One table of how channels pass through operators. An operator that is not in it freezes its channels."""
+
+from collections.abc import Callable
+
+import torch
+
+from secateur.graph.linker import Linker
+from secateur.graph.parts import Route
+from secateur.graph.rules import elementwise, indexing, layers, shapes
+from secateur.graph.tape import Op, Tape
+
+Rule = Callable[[Linker, Op], None]
+
+_TABLE: dict[Rule, str] = {
+    layers.convolution: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
+    layers.linear: "linear",
+    layers.matmul: "matmul mm bmm addmm baddbmm",
+    layers.einsum: "einsum",
+    layers.attention: "scaled_dot_product_attention",
+    layers.embedding: "embedding",
+    layers.per_channel: "batch_norm instance_norm prelu",
+    layers.group_norm: "group_norm",
+    layers.layer_norm: "layer_norm rms_norm",
+    # These are in addition to the operators that PyTorch tags as pointwise.
+    elementwise.broadcast: """
+        add sub mul div rsub multiply divide true_divide floor_divide pow square clip clamp where masked_fill
+        relu relu6 leaky_relu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid softplus log_sigmoid
+        rrelu threshold hardshrink softshrink copy fill zero __and__ __or__ __iand__ __ior__""",
+    elementwise.like_first: """
+        to _to_copy type_as detach clone lift_fresh dropout feature_dropout alpha_dropout bernoulli uniform
+        normal zeros_like ones_like full_like empty_like rand_like randn_like""",
+    elementwise.factory: "zeros ones full empty rand randn new_zeros new_ones new_full new_empty",
+    elementwise.ignore: "item is_nonzero _local_scalar_dense equal allclose _assert_async",
+    elementwise.reduction: "mean sum var std var_mean std_mean amax amin max min norm linalg_vector_norm",
+    elementwise.along: "softmax _softmax log_softmax cumsum flip roll",
+    elementwise.spatial: """
+        max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d
+        adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+        adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+        max_pool2d_with_indices max_unpool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
+        _upsample_nearest_exact2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
+        upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
+    elementwise.resample: "grid_sampler torchvision::roi_align",
+    shapes.reshape: "view _unsafe_view reshape view_as reshape_as flatten unflatten squeeze unsqueeze",
+    shapes.permute: "permute transpose t movedim moveaxis swapaxes swapdims numpy_T mT",
+    shapes.expand: "expand expand_as broadcast_to",
+    shapes.repeat: "repeat tile",
+    shapes.pixel_shuffle: "pixel_shuffle",
+    shapes.pixel_unshuffle: "pixel_unshuffle",
+    shapes.channel_shuffle: "channel_shuffle",
+    shapes.patches: "im2col",
+    shapes.windows: "unfold",
+    indexing.concatenate: "cat concat concatenate",
+    indexing.stack: "stack",
+    indexing.split: "chunk split split_with_sizes tensor_split",
+    indexing.take_range: "slice narrow",
+    indexing.take_one: "select unbind",
+    indexing.take_many: "index",
+    indexing.put_many: "index_put",
+    indexing.pad: "pad constant_pad_nd",
+}
+RULES = {name: rule for rule, names in _TABLE.items() for name in names.split()}
+
+
+def link(linker: Linker, tape: Tape) -> Route:
+    route = linker.begin(tape)
+    for linker.index, linker.op in enumerate(tape.ops):
+        op = linker.op
+        default = elementwise.broadcast if torch.Tag.pointwise in op.func.tags else elementwise.unknown
+        RULES.get(op.name, default)(linker, op)
+    for value in tape.outputs:
+        linker.freeze(linker[value], "they are outputs of the model")
+    return route

@@ -1,0 +1,85 @@
+"""Operators that leave each channel where it is."""
+
+from collections.abc import Sequence
+
+from secateur.graph.linker import Linker
+from secateur.graph.parts import Axes
+from secateur.graph.tape import Op
+
+
+def unknown(linker: Linker, op: Op) -> None:
+    for value in op.inputs:
+        linker.freeze(linker[value], f"there is no rule for {op}")
+
+
+def ignore(linker: Linker, op: Op) -> None:
+    pass
+
+
+def broadcast(linker: Linker, op: Op) -> None:
+    shape = linker.shape(op.outputs[0])
+    if op.name == "where" and len(op.arguments) == 1:
+        return unknown(linker, op)
+    return linker.emit(aligned(linker, shape, [(linker[v], linker.shape(v)) for v in op.inputs]))
+
+
+def aligned(linker: Linker, shape: Sequence[int], operands: list[tuple[Axes, Sequence[int]]]) -> Axes:
+    """Tie operands from their last dimension backwards, as broadcasting pairs them."""
+    result: Axes = []
+    for dim in range(-len(shape), 0):
+        full = [axes[dim] for axes, sizes in operands if -dim <= len(sizes) and sizes[dim] == shape[dim] > 1]
+        result.append(linker.tie(*full) if full else None)
+    return result
+
+
+def like_first(linker: Linker, op: Op) -> None:
+    linker.emit(linker[op.inputs[0]])
+
+
+def factory(linker: Linker, op: Op) -> None:
+    """A new tensor's sizes are taken to follow whatever it is later combined with."""
+    linker.emit([linker.fresh(size) for size in linker.shape(op.outputs[0])])
+
+
+def reduction(linker: Linker, op: Op) -> None:
+    if len(op.inputs) == 2:  # max(a, b)
+        return broadcast(linker, op)
+    axes = linker[op.inputs[0]]
+    reduced = _dims(op["dim"], len(axes))
+    if len(op.outputs) == 2 and op.name in ("max", "min") and linker.route.tape.users[op.outputs[1]]:
+        linker.freeze(axes[dim] for dim in reduced)  # the indices would mean other channels
+    for dim in reduced:
+        linker.read(op.inputs[0], dim)
+    kept = [
+        None if dim in reduced else axis
+        for dim, axis in enumerate(axes)
+        if op["keepdim"] or dim not in reduced
+    ]
+    return linker.emit(kept)
+
+
+def along(linker: Linker, op: Op) -> None:
+    _only_others_pass(linker, op, _dims(op["dims"] or op["dim"], len(linker[op.inputs[0]])))
+
+
+def spatial(linker: Linker, op: Op) -> None:
+    count, rank = int(next(filter(str.isdigit, op.name))), len(linker[op.inputs[0]])
+    for indices in op.inputs[1:]:
+        linker.tie(linker[op.inputs[0]][-count - 1], linker[indices][-count - 1])
+    _only_others_pass(linker, op, range(rank - count, rank))
+
+
+def resample(linker: Linker, op: Op) -> None:
+    linker.freeze(linker[op.inputs[1]])
+    _only_others_pass(linker, op, [0, *range(2, len(linker[op.inputs[0]]))])
+
+
+def _only_others_pass(linker: Linker, op: Op, dims: Sequence[int]) -> None:
+    axes = linker[op.inputs[0]]
+    linker.freeze(axes[dim] for dim in dims)
+    linker.emit([None if dim in dims else axis for dim, axis in enumerate(axes)])
+
+
+def _dims(given: int | list[int] | None, rank: int) -> list[int]:
+    dims = [given] if isinstance(given, int) else given or range(rank)
+    return [dim % rank for dim in dims] if rank else []

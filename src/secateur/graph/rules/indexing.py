@@ -1,0 +1,121 @@
+"""Operators that join tensors, or take parts of them."""
+
+import numpy as np
+
+from secateur.graph.linker import Linker
+from secateur.graph.parts import FIXED, Axes, Axis
+from secateur.graph.rules.elementwise import aligned, unknown
+from secateur.graph.tape import Op
+
+
+def concatenate(linker: Linker, op: Op) -> None:
+    rank = len(linker.shape(op.outputs[0]))
+    joined = op["dim"] % rank
+    parts = [value for value in op.inputs if len(linker.shape(value)) == rank]  # cat skips an empty vector
+    axes = [None if dim == joined else linker.tie(*(linker[v][dim] for v in parts)) for dim in range(rank)]
+    if any(linker[value][joined] is not None for value in parts):
+        axes[joined] = np.concatenate([linker.units(value, joined) for value in parts])
+    linker.emit(axes)
+
+
+def stack(linker: Linker, op: Op) -> None:
+    axes = [linker.tie(*same) for same in zip(*(linker[value] for value in op.inputs), strict=True)]
+    axes.insert(op["dim"] % (len(axes) + 1), None)
+    linker.emit(axes)
+
+
+def split(linker: Linker, op: Op) -> None:
+    axes, dim = linker[op.inputs[0]], op["dim"]
+    if (units := axes[dim]) is None:
+        return linker.emit(axes)
+    parts = np.split(units, np.cumsum([linker.shape(value)[dim] for value in op.outputs[:-1]], dtype=int))
+    listed = op["split_sizes"] or op["indices"] or isinstance(op["split_size"], list)
+    readings = ["free", "equal", "last free"] if listed else ["equal"]
+    guess = linker.guess(len(readings))
+    if guess is None:
+        linker.hard_coded([units])
+    elif readings[guess] == "equal":
+        linker.balance(parts)
+    elif readings[guess] == "last free":
+        linker.hard_coded(parts[:-1])
+    return linker.emit(*(_with(linker, axes, dim, part) for part in parts))
+
+
+def take_range(linker: Linker, op: Op) -> None:
+    axes, dim = linker[op.inputs[0]], op["dim"]
+    if (units := axes[dim]) is None:
+        return linker.emit(axes)
+    taken = taken_range(op, len(units))
+    before, inside, after = np.split(units, [taken.start, max(taken.start, taken.stop)])
+    guess = linker.guess(3) if taken.step == 1 else None
+    if guess is None:
+        linker.hard_coded([units])
+    elif guess == 1:  # the bounds are fractions of the width
+        linker.balance(part for part in (before, inside, after) if len(part))
+    elif guess == 2:  # the bounds are constants, so only what lies past them is free
+        linker.hard_coded([before, inside] if len(after) else [before])
+    return linker.emit(_with(linker, axes, dim, inside[:: taken.step]))
+
+
+def taken_range(op: Op, size: int) -> range:
+    if op.name == "narrow":
+        return range(size)[op["start"] :][: op["length"]]
+    return range(size)[op["start"] : op["end"] : op["step"]]
+
+
+def _with(linker: Linker, axes: Axes, dim: int, units: Axis) -> Axes:
+    changed = list(axes)
+    changed[dim] = units if len(units) > 1 else None
+    if len(units) == 1:
+        linker.freeze([units])
+    return changed
+
+
+def take_one(linker: Linker, op: Op) -> None:
+    axes = linker[op.inputs[0]]
+    linker.freeze([axes.pop(op["dim"])])
+    linker.emit(axes)
+
+
+def take_many(linker: Linker, op: Op) -> None:
+    if (ends := _unindexed(linker, op)) is not None:
+        leading, trailing = ends
+        middle = len(linker.shape(op.outputs[0])) - len(leading) - len(trailing)
+        linker.emit([*leading, *[None] * middle, *trailing])
+
+
+def put_many(linker: Linker, op: Op) -> None:
+    if (ends := _unindexed(linker, op)) is None:
+        return
+    leading, trailing = ends
+    values, tail = op["values"], len(trailing)
+    sizes = linker.shape(op["self"])[len(linker[op["self"]]) - tail :]
+    aligned(linker, sizes, [(trailing, sizes), (linker[values], linker.shape(values))])
+    if len(linker[values]) > tail:
+        linker.freeze([*leading, *linker[values][: len(linker[values]) - tail]])
+    linker.emit(linker[op["self"]])
+
+
+def _unindexed(linker: Linker, op: Op) -> tuple[Axes, Axes] | None:
+    """Freeze the indexed dimensions, and give the axes before and after them."""
+    axes, indices = linker[op["self"]], op["indices"]
+    places = [place for place, index in enumerate(indices) if index is not None]
+    if places[-1] - places[0] >= len(places):  # scattered indices move their dimensions to the front
+        return unknown(linker, op)
+    values = [linker.route.tape.values[indices[place].value] for place in places]
+    stop = places[0] + sum(len(value.shape) if value.is_mask else 1 for value in values)
+    linker.freeze([*axes[places[0] : stop], *(axis for p in places for axis in linker[indices[p].value])])
+    return axes[: places[0]], axes[stop:]
+
+
+def pad(linker: Linker, op: Op) -> None:
+    axes, amounts = linker[op.inputs[0]], op["pad"]
+    for back, sides in enumerate(zip(amounts[::2], amounts[1::2], strict=True), 1):
+        if (units := axes[-back]) is None or not any(sides):
+            continue
+        if op["mode"] in (None, "constant") and min(sides) >= 0 and linker.guess(1) is not None:
+            axes[-back] = np.pad(units, sides, constant_values=FIXED)
+        else:
+            linker.freeze([units])
+            axes[-back] = None
+    linker.emit(axes)

@@ -1,0 +1,154 @@
+"""Operators that rearrange a tensor."""
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+import torch
+
+from secateur.graph.linker import Linker
+from secateur.graph.parts import Axes, Axis
+from secateur.graph.rules.elementwise import unknown
+from secateur.graph.tape import Op
+
+# Stands for the size of an empty dimension, such as a detector's boxes, which has no factors to match.
+_EMPTY = 7919
+
+
+def reshape(linker: Linker, op: Op) -> None:
+    """Dimensions that merge repeat their units. When one splits, one part carries the units."""
+    axes = linker[op.inputs[0]]
+    before, after = ([size or _EMPTY for size in linker.shape(v)] for v in (op.inputs[0], op.outputs[0]))
+    if prod(before) != prod(after):
+        return unknown(linker, op)
+    free = _inferred_dim(op)
+    blocks = []
+    for merged, split in _matching_dims(before, after):
+        if (flat := _flattened(linker, [axes[d] for d in merged], [before[d] for d in merged])) is not None:
+            units = flat.reshape([after[dim] for dim in split])
+            blocks.append(
+                (units, split, _likely_carriers(units, split.index(free) if free in split else None))
+            )
+    result: Axes = [None] * len(after)
+    sized = op.name not in ("flatten", "squeeze", "unsqueeze")
+    guess = linker.guess(max(len(split) for _, split, _ in blocks)) if blocks and sized else 0
+    for units, split, carriers in blocks:
+        if guess is None:
+            linker.hard_coded([units])
+        else:
+            carrier = carriers[min(guess, len(split) - 1)]
+            result[split[carrier]] = linker.tie_across(units, carrier)
+    return linker.emit(_matched(linker, op, result))
+
+
+def _inferred_dim(op: Op) -> int | None:
+    sizes = op["size"] or op["shape"] or op["sizes"] or []
+    return sizes.index(-1) + max(op["dim"] or 0, 0) if -1 in sizes else None
+
+
+def _matching_dims(before: list[int], after: list[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of dimensions that hold the same elements."""
+    left, right = ([dim for dim, size in enumerate(sizes) if size > 1] for sizes in (before, after))
+    while left:
+        merged, split = [left.pop(0)], [right.pop(0)]
+        while excess := prod(before[dim] for dim in merged) - prod(after[dim] for dim in split):
+            if excess > 0:
+                split.append(right.pop(0))
+            else:
+                merged.append(left.pop(0))
+        yield merged, split
+
+
+def _flattened(linker: Linker, axes: Axes, sizes: list[int]) -> Axis | None:
+    """The unit of each element. Only one of the merged dimensions can stay prunable."""
+    labelled = {dim: axis for dim, axis in enumerate(axes) if axis is not None}
+    if not labelled:
+        return None
+    chosen = max(labelled, key=lambda dim: (linker.is_produced(labelled[dim]), sizes[dim]))
+    linker.freeze(axis for dim, axis in labelled.items() if dim != chosen)
+    return np.tile(labelled[chosen].repeat(prod(sizes[chosen + 1 :])), prod(sizes[:chosen]))
+
+
+def _likely_carriers(units: np.ndarray, inferred: int | None) -> list[int]:
+    def likelihood(dim: int) -> tuple[bool, bool, int, int]:
+        table = np.moveaxis(units, dim, -1).reshape(-1, units.shape[dim])
+        return bool((table == table[0]).all()), dim == inferred, units.shape[dim], dim
+
+    return sorted(range(units.ndim), key=likelihood, reverse=True)
+
+
+def _matched(linker: Linker, op: Op, axes: Axes) -> Axes:
+    """`view_as` and its like take their sizes from another tensor."""
+    if op["other"] is None:
+        return axes
+    return [linker.tie(ours, theirs) for ours, theirs in zip(axes, linker[op["other"]], strict=True)]
+
+
+def permute(linker: Linker, op: Op) -> None:
+    axes = linker[op.inputs[0]]
+    linker.emit([axes[dim] for dim in permutation(op, len(axes))])
+
+
+def permutation(op: Op, rank: int) -> list[int]:
+    """The source of each dimension, read off a tensor whose sizes number its dimensions."""
+    probe = torch.empty(tuple(range(2, rank + 2)), device="meta")
+    return [size - 2 for size in op.func(**op.arguments | {"self": probe}).shape]
+
+
+def expand(linker: Linker, op: Op) -> None:
+    axes, before, after = _with_leading_dims(linker, op)
+    grown = [
+        axis if old == new else linker.fresh(new) for axis, old, new in zip(axes, before, after, strict=True)
+    ]
+    linker.emit(_matched(linker, op, grown))
+
+
+def repeat(linker: Linker, op: Op) -> None:
+    axes, before, after = _with_leading_dims(linker, op)
+    linker.emit(
+        [
+            (linker.fresh(new) if old == 1 else None) if axis is None else np.tile(axis, new // old)
+            for axis, old, new in zip(axes, before, after, strict=True)
+        ]
+    )
+
+
+def _with_leading_dims(linker: Linker, op: Op) -> tuple[Axes, tuple[int, ...], tuple[int, ...]]:
+    before, after = linker.shape(op.inputs[0]), linker.shape(op.outputs[0])
+    added = len(after) - len(before)
+    return [*[None] * added, *linker[op.inputs[0]]], (1,) * added + before, after
+
+
+def pixel_shuffle(linker: Linker, op: Op) -> None:
+    units = linker.units(op.inputs[0], -3).reshape(-1, op["upscale_factor"] ** 2)
+    _emit_channels(linker, op, linker.tie_across(units, 0))
+
+
+def pixel_unshuffle(linker: Linker, op: Op) -> None:
+    _emit_channels(linker, op, linker.units(op.inputs[0], -3).repeat(op["downscale_factor"] ** 2))
+
+
+def patches(linker: Linker, op: Op) -> None:
+    _emit_channels(linker, op, linker.units(op.inputs[0], -3).repeat(prod(op["kernel_size"])), positions=1)
+
+
+def _emit_channels(linker: Linker, op: Op, channels: Axis, positions: int = 2) -> None:
+    axes = linker[op.inputs[0]]
+    linker.freeze(axes[-2:])
+    linker.emit([*axes[:-3], channels if len(channels) > 1 else None, *[None] * positions])
+    if len(channels) == 1:
+        linker.freeze([channels])
+
+
+def channel_shuffle(linker: Linker, op: Op) -> None:
+    axes = linker[op.inputs[0]]
+    units = linker.units(op.inputs[0], 1).reshape(op["groups"], -1)
+    axes[1] = linker.tie_across(units, 1).repeat(op["groups"])
+    linker.emit(axes)
+
+
+def windows(linker: Linker, op: Op) -> None:
+    axes = linker[op.inputs[0]]
+    linker.freeze([axes[op["dimension"]]])
+    axes[op["dimension"]] = None
+    linker.emit([*axes, None])

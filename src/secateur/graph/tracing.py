@@ -1,0 +1,187 @@
+"""Find a model's channel groups, and prove them by trial cuts."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from torch import nn
+
+from secateur.data import Batch
+from secateur.errors import SecateurError
+from secateur.graph.channels import Graph, Group, Plan
+from secateur.graph.grouping import group_channels
+from secateur.graph.linker import Linker
+from secateur.graph.parts import Route
+from secateur.graph.record import record
+from secateur.graph.rules import link
+from secateur.graph.rules.indexing import taken_range
+from secateur.graph.surgery import apply_cut
+from secateur.graph.tape import Op, Tape
+
+MAX_BRANCHES = 16
+
+
+def trace(model: nn.Module, example: Batch, ignore: Collection[str] = ()) -> Graph:
+    """The channel groups of `model`. The layers in the modules named by `ignore` keep their outputs."""
+    tracer = _Tracer(model, example, ignore)
+    for seed in range(2):
+        while not tracer.survives_trial(seed):
+            tracer.link()
+    return tracer.graph
+
+
+def verify(graph: Graph, plan: Plan, pruned: nn.Module, example: Batch) -> None:
+    """Raise unless the cut model runs with exactly the sizes that the graph predicts."""
+    for route in graph.routes:
+        fault = _first_fault(route, graph.survivors(plan), record(pruned, example, script=route.tape))
+        if fault:
+            raise SecateurError(
+                f"the cut model goes wrong in {fault.place}; add the layer before it to `ignore`"
+            )
+
+
+@dataclass(frozen=True)
+class _Fault:
+    index: int
+    place: str
+
+
+class _Tracer:
+    def __init__(self, model: nn.Module, example: Batch, ignore: Collection[str]) -> None:
+        self.model, self.example, self.ignore = model, example, ignore
+        self.tapes = list(_eval_tapes(model, example))
+        self.served = len(self.tapes)
+        training = record(model, example, training=True)
+        if not training.failure:  # a detector needs targets to train
+            self.tapes.append(training)
+        self.wrong_guesses: Counter[str] = Counter()
+        self.culprits: list[tuple[tuple[str, int], np.ndarray, str]] = []
+        self.link()
+
+    def link(self) -> None:
+        self.linker = linker = Linker(self.wrong_guesses)
+        routes = [link(linker, tape) for tape in self.tapes]
+        self._freeze_by_name(routes)
+        self.graph, self.numbers = group_channels(linker, routes, self.served, self.example.size)
+        self.routes = [*self.graph.routes, *(r.relabelled(self.numbers.take) for r in routes[self.served :])]
+
+    def _freeze_by_name(self, routes: list[Route]) -> None:
+        for (name, dim), indices, why in self.culprits:
+            axis = self.linker.tensors[name][dim]
+            assert axis is not None
+            self.linker.freeze([axis.ravel()[indices]], why)
+        for route in routes:
+            for call in route.tape.calls:
+                if call.module in self.ignore:
+                    outputs = [layer.outputs for layer in route.layers if layer.op in call.ops]
+                    outputs += route.axes.get(call.output, []) if not outputs else []
+                    self.linker.freeze(outputs, f"{call.module} is ignored")
+            named = [x for x in route.layers if any(f"{x.weight}.".startswith(f"{n}.") for n in self.ignore)]
+            self.linker.freeze([layer.outputs for layer in named], "the layer is ignored")
+
+    def survives_trial(self, seed: int) -> bool:
+        """Cut every group. If that goes wrong, learn one thing from it."""
+        plan = _trial_plan(self.graph.groups, seed)
+        for index in range(len(self.routes)):
+            if fault := self._try(index, plan):
+                ops = self.tapes[index].ops
+                if fault.index < len(ops) and str(ops[fault.index]) in self.linker.open_guesses:
+                    self.wrong_guesses[str(ops[fault.index])] += 1
+                else:
+                    self._freeze(self._culprit(index, plan, fault), f"{fault.place} hard-codes their number")
+                return False
+        return True
+
+    def _try(self, index: int, plan: Plan) -> _Fault | None:
+        cut = apply_cut(self.model, self.graph.cut(plan), share_uncut=True)
+        tape = record(cut, self.example, training=index >= self.served, script=self.tapes[index])
+        return _first_fault(self.routes[index], self.graph.survivors(plan), tape)
+
+    def _culprit(self, index: int, plan: Plan, fault: _Fault) -> Group:
+        """The group whose cut brings the fault about. Those used last before it are tried first."""
+        route = self.routes[index]
+        recent = (
+            group
+            for op in reversed(route.tape.ops[: fault.index + 1])
+            for value in (*op.inputs, *op.outputs)
+            for axis in route.axes[value]
+            if axis is not None
+            for group in self.graph.groups_on(axis)
+        )
+        suspects = list(dict.fromkeys([*recent, *plan]))
+
+        def fails(count: int) -> bool:
+            found = self._try(index, {group: plan[group] for group in suspects[:count]})
+            return found is not None and found.index <= fault.index
+
+        if not suspects or fails(0):
+            raise SecateurError(f"the model does not run the same way twice: see {fault.place}")
+        bound = next(count for count in (1, 4, len(suspects)) if count >= len(suspects) or fails(count))
+        return suspects[bisect_left(range(1, min(bound, len(suspects))), True, key=fails)]
+
+    def _freeze(self, group: Group, why: str) -> None:
+        """Provisional units change from one linking to the next, so name the group by a tensor that has it."""
+        for name, axes in self.graph.tensors.items():
+            for dim, axis in enumerate(axes):
+                if axis is not None and len(indices := np.flatnonzero(group.positions(axis) >= 0)):
+                    self.culprits.append(((name, dim), indices, why))
+
+
+def _eval_tapes(model: nn.Module, example: Batch) -> Iterator[Tape]:
+    """The example's own way, and each other branch that reaches more weights."""
+    main = record(model, example)
+    if main.failure:
+        place, error = main.failure
+        cause = str(error).strip().partition("\n")[0]
+        raise SecateurError(f"the model does not run on this data: {place}: {cause}") from error
+    yield main
+    unseen = {name for name, _ in model.named_parameters()} - {value.name for value in main.values}
+    pending, tried = [(main, 0)], 0
+    for tape, start in pending:
+        for index in range(start, len(tape.ops)):
+            if unseen and tried < MAX_BRANCHES and isinstance(tape.ops[index].decision, bool):
+                tried += 1
+                other = record(model, example, script=tape, flip=index)
+                if not other.failure:
+                    pending.append((other, index + 1))
+                    if reached := unseen & {value.name for value in other.values}:
+                        unseen -= reached
+                        yield other
+
+
+def _trial_plan(groups: list[Group], seed: int) -> Plan:
+    """Random widths, so that two sizes are not equal by chance."""
+    chance = np.random.default_rng(seed)
+    return {g: g.best(chance.random(g.size), int(chance.choice(g.widths()[1:]))) for g in groups}
+
+
+def _first_fault(route: Route, stays: np.ndarray, tape: Tape) -> _Fault | None:
+    """The first operator that did not run as the route predicts for the units that stay."""
+    expected = route.tape
+    as_predicted = partial(_as_predicted, route, stays, tape)
+    for index, op in enumerate(expected.ops):
+        if index == len(tape.ops) and tape.failure:
+            return _Fault(index, tape.failure[0])
+        if index == len(tape.ops) or not as_predicted(op, tape.ops[index]):
+            return _Fault(index, str(op))
+    if tape.failure or len(tape.ops) > len(expected.ops):
+        return _Fault(len(expected.ops), tape.failure[0] if tape.failure else str(tape.ops[-1]))
+    return None
+
+
+def _as_predicted(route: Route, stays: np.ndarray, tape: Tape, expected: Op, actual: Op) -> bool:
+    if expected.func is not actual.func or len(expected.outputs) != len(actual.outputs):
+        return False
+    for before, after in zip(expected.outputs, actual.outputs, strict=True):
+        sizes = zip(route.tape.values[before].shape, route.axes[before], strict=True)
+        if tape.values[after].shape != tuple(n if axis is None else stays[axis].sum() for n, axis in sizes):
+            return False
+    if expected.name in ("slice", "narrow"):
+        axis = route.axes[expected.inputs[0]][expected["dim"]]
+        if axis is not None:
+            start = taken_range(actual, stays[axis].sum()).start
+            return bool(start == stays[axis[: taken_range(expected, len(axis)).start]].sum())
+    return True
