@@ -1,0 +1,33 @@
+"""Structured channel pruning for PyTorch."""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from secateur.errors import BudgetError, SecateurError
+
+if TYPE_CHECKING:
+    from secateur.api.pruning import prune
+    from secateur.api.result import Result
+    from secateur.deploy import Runtime
+    from secateur.storage import load
+    from secateur.train import Training
+
+# Imported on first use, so that `secateur --help` does not wait for PyTorch.
+_HOMES = {
+    "prune": "api.pruning",
+    "Result": "api.result",
+    "Runtime": "deploy",
+    "Training": "train",
+    "load": "storage",
+}
+
+__all__ = ["BudgetError", "Result", "Runtime", "SecateurError", "Training", "load", "prune"]
+
+logging.getLogger(__name__).addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'secateur' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"secateur.{_HOMES[name]}"), name)

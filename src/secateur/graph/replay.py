@@ -1,6 +1,7 @@
 """Run a tape again, on other data, pausing wherever the caller likes."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
 import torch
@@ -27,6 +28,17 @@ class Program:
         for value in last_use.keys() - self.constants.keys() - set(tape.outputs):
             self.spent[last_use[value]].append(value)
 
+    def bytes_before(self) -> dict[int, int]:
+        """The activations that are held as each operator starts."""
+        sizes = [prod(value.shape) * value.dtype.itemsize * value.live for value in self.tape.values]
+        held, found = sum(sizes[value] for value in self.tape.inputs), {}
+        for index in self.order:
+            found[index] = held
+            held += sum(sizes[v] for v in self.tape.ops[index].outputs) - sum(
+                sizes[v] for v in self.spent[index]
+            )
+        return found
+
 
 class Run:
     """One batch on its way through a program."""
@@ -43,10 +55,6 @@ class Run:
     def next_op(self) -> int | None:
         order = self.program.order
         return order[self._position] if self._position < len(order) else None
-
-    @property
-    def bytes_held(self) -> int:
-        return sum(tensor.nbytes for tensor in self.values.values())
 
     def until(self, index: int | None) -> None:
         """Stop before this operator, or at the end."""

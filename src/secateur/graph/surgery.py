@@ -54,6 +54,16 @@ def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.
     return copy.deepcopy(model, memo)
 
 
+def with_weights_of(source: nn.Module, model: nn.Module) -> nn.Module:
+    """Fill `model` from a module of the same shapes. Its own device, types and layout stay."""
+    values = named_tensors(source)
+    with torch.no_grad():
+        for name, tensor in named_tensors(model).items():
+            if name in values and values[name].shape == tensor.shape:  # `forward` may have resized a cache
+                tensor.copy_(values[name])
+    return model
+
+
 def kept_part(tensor: torch.Tensor, kept: dict[int, Indices]) -> torch.Tensor:
     for dim, indices in sorted(kept.items()):
         index = torch.tensor(indices, dtype=torch.long, device=tensor.device)

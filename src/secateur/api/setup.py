@@ -1,0 +1,104 @@
+"""From the user's arguments to a checked job."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from secateur.data import Samples, as_samples
+from secateur.errors import SecateurError
+from secateur.graph import Graph, trace
+from secateur.graph.plain import plain_copy, unwrapped
+from secateur.graph.surgery import named_tensors
+from secateur.methods import Job, Method
+from secateur.train import Checkpoints, Training
+from secateur.train.objective import Loss
+
+Device = str | torch.device | None
+Ignored = str | nn.Module | Iterable[str | nn.Module]
+
+_MOST_HELD_OUT = 5000
+
+
+def prepare(
+    model: nn.Module,
+    data: Any,
+    method: Method,
+    *,
+    val: Any = None,
+    needs_validation: bool = False,
+    epochs: float | None = None,
+    training: Training | None = None,
+    ignore: Ignored = (),
+    evaluate: Callable[[nn.Module], float] | None = None,
+    loss: Loss | None = None,
+    device: Device = None,
+    seed: int = 0,
+    checkpoints: str | Path | None = None,
+) -> Job:
+    working = working_copy(model, device)
+    samples = as_samples(data, working).shuffled(seed)
+    held_out = None if val is None else as_samples(val, working, "val")
+    if (needs_validation or method.needs_validation) and evaluate is None:
+        samples, held_out = _with_validation(samples, held_out)
+    if epochs is not None or training is None:
+        training = replace(training or Training(), epochs=method.default_epochs if epochs is None else epochs)
+    graph = graph_of(working, samples, _names(ignore, unwrapped(model)))
+    job = Job(working, graph, samples, held_out, training, evaluate, loss, seed, Checkpoints(checkpoints))
+    method.check(job)
+    return job
+
+
+def working_copy(model: nn.Module, device: Device) -> nn.Module:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise SecateurError(f"the model must be an ordinary torch.nn.Module, not {type(model).__name__}")
+    tensors = named_tensors(model)
+    if not list(model.parameters()) or any(map(nn.parameter.is_lazy, tensors.values())):
+        raise SecateurError("the model has no weights yet; if it has lazy layers, run it once first")
+    for name, tensor in model.named_parameters():
+        if not tensor.isfinite().all():
+            raise SecateurError(f"the model's {name} holds NaN or infinity")
+    return plain_copy(model).to(chosen_device(device, model)).float().eval()
+
+
+def chosen_device(device: Device, model: nn.Module) -> torch.device:
+    """The user's choice, else the model's accelerator, else CUDA if there is one."""
+    if device is None or device == "auto":
+        own = next(model.parameters()).device
+        return torch.device("cuda") if own.type == "cpu" and torch.cuda.is_available() else own
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        raise SecateurError(f"cannot use the device {device!s}: {str(error).splitlines()[0]}") from error
+
+
+def graph_of(model: nn.Module, samples: Samples, ignore: Iterable[str] = ()) -> Graph:
+    return trace(model, samples.example().to(next(model.parameters()).device), set(ignore))
+
+
+def _with_validation(samples: Samples, val: Samples | None) -> tuple[Samples, Samples]:
+    if not (val or samples).labelled:
+        raise SecateurError(
+            "this needs labelled validation data: give `val`, labels in `data`, or `evaluate`"
+        )
+    if val is not None:
+        return samples, val
+    count = min(_MOST_HELD_OUT, len(samples) // 5)
+    if not count:
+        raise SecateurError(f"{len(samples)} samples are too few to hold some out for validation; give `val`")
+    return samples[:-count], samples[-count:]
+
+
+def _names(ignore: Ignored, model: nn.Module) -> list[str]:
+    names = {module: name for name, module in model.named_modules()}
+    known: dict[Any, str] = {name: name for name, _ in model.named_modules(remove_duplicate=False)}
+    known = {name: names[model.get_submodule(name)] for name in known} | names
+    items = [ignore] if isinstance(ignore, str | nn.Module) else list(ignore)
+    for item in items:
+        if item not in known:
+            what = item if isinstance(item, str) else type(item).__name__
+            raise SecateurError(f"ignore: the model has no submodule {what}")
+    return [known[item] for item in items]

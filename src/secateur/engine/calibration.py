@@ -1,0 +1,106 @@
+"""A model and its calibration samples, ready to be replayed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import nn
+
+from secateur.data import Batch, Samples
+from secateur.graph import Graph
+from secateur.graph.parts import Route
+from secateur.graph.record import record
+from secateur.graph.replay import Program
+from secateur.graph.surgery import copy_of
+from secateur.graph.tape import Tape
+
+# On a CPU, a tensor past the allocator's 32 MiB is mapped afresh each time, which costs more than the maths.
+_LARGEST_TENSOR = {"cpu": 30 << 20, "cuda": 512 << 20}
+_LARGEST_BATCH = {"cpu": 64, "cuda": 256}
+
+
+@dataclass(frozen=True)
+class Pass:
+    batch: Batch
+    route: Route
+    program: Program
+    seed: int
+
+
+class Calibration:
+    def __init__(self, model: nn.Module, graph: Graph, samples: Samples) -> None:
+        """`model` is float32, and `samples` are in random order."""
+        self.original, self.graph, self.samples = model, graph, samples
+        self.model = for_replay(copy_of(model))
+        self.device = next(model.parameters()).device
+        self._programs: dict[Any, Program] = {}
+        self.batch_size = self._batch_size()
+
+    def passes(self, samples: Samples) -> Iterator[Pass]:
+        """This process's batches, less any that take a way through the model that the graph has not seen."""
+        for span in samples.spans(self.batch_size):
+            batch = samples.fetch(span).to(self.device)
+            program = self._program(batch)
+            for route in self.graph.routes:
+                if route.tape.outline == program.tape.outline and not program.tape.failure:
+                    yield Pass(batch, route, program, int(samples.indices[span.start]))
+                    break
+
+    def _program(self, batch: Batch) -> Program:
+        key = batch_signature(batch)
+        program = self._programs.get(key) or Program(record(self.model, batch))
+        if not program.tape.dynamic:
+            self._programs[key] = program
+        return program
+
+    def _batch_size(self) -> int:
+        tape, kind = self.graph.route.tape, self.device.type
+        if tape.dynamic:  # such models loop over the batch
+            return self.graph.batch_size
+        largest = max(4 * prod(value.shape) for value in tape.values if value.live) / self.graph.batch_size
+        fitting = int(_LARGEST_TENSOR.get(kind, 30 << 20) / largest)
+        # Small sets still need several batches, to hold some out and to share them between processes.
+        size = max(
+            1,
+            min(1 << max(0, fitting.bit_length() - 1), _LARGEST_BATCH.get(kind, 64), len(self.samples) // 4),
+        )
+        same_way = self._program(self.samples.example(size).to(self.device)).tape.outline == tape.outline
+        return size if same_way else self.graph.batch_size
+
+
+def batch_signature(batch: Batch) -> Any:
+    """Equal for batches that one tape can serve."""
+    return repr(batch.map_inputs(lambda x: torch.empty_like(x, device="meta")).run(lambda *a, **k: (a, k)))
+
+
+def for_replay(model: nn.Module) -> nn.Module:
+    """Put the model's weights in the layout that replays use. Its own `forward` may then refuse them."""
+    for parameter in model.requires_grad_(False).parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    return model.eval()
+
+
+def sole_user(tape: Tape, value: int) -> int | None:
+    """The only operator that sees this value."""
+    users = tape.users.get(value, [])
+    return users[0] if len(users) == 1 and value not in tape.outputs else None
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Switch off TF32 and autocast: a least-squares solve magnifies their rounding."""
+    backends: Any = torch.backends
+    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
+    before = [kernel.fp32_precision for kernel in kernels]
+    try:
+        for kernel in kernels:
+            kernel.fp32_precision = "ieee"
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        for kernel, precision in zip(kernels, before, strict=True):
+            kernel.fp32_precision = precision

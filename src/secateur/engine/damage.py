@@ -1,0 +1,90 @@
+"""How far the model's output moves as each group loses more and more channels.
+
+Cutting and running the model for each group and width would take thousands of passes. To first order, the
+output moves by the gradient times the part of the lost channels that their readers cannot predict. In the
+order of removal that part splits into one uncorrelated term per channel, so a single backward pass gives
+every point of every curve.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from secateur import distributed
+from secateur.data import Samples
+from secateur.engine.calibration import Calibration
+from secateur.engine.statistics import Inflow, Inflows, watch
+from secateur.graph import Graph
+from secateur.progress import track
+
+
+def damage_curves(
+    calibration: Calibration, samples: Samples, inflows: Inflows, orders: list[np.ndarray]
+) -> list[np.ndarray]:
+    """For each group, the squared relative change of the output after 0, 1, 2... removals.
+
+    `samples` must not be those that `inflows` came from: on those, a wide layer can predict anything.
+    """
+    graph, device = calibration.graph, calibration.device
+    turn = np.zeros(len(graph.owners), int)
+    for group, order in zip(graph.groups, orders, strict=True):
+        turn[group.units[order]] = group.units
+    terms = {inflow: _Terms.of(inflow, graph, turn) for inflow in inflows.values()}
+    starts = torch.tensor(
+        [0, *(group.units[0] - 1 for group in graph.groups for _ in group.units)], device=device
+    )
+    total, seen = torch.zeros(len(turn), dtype=torch.float64, device=device), 0
+    count = len(samples.spans(calibration.batch_size))
+    for one in track(calibration.passes(samples), "Measuring damage", count):
+        change = total.new_zeros(one.batch.size, len(turn))
+        watch(one, inflows, partial(_add_change, change, terms))
+        running = change.cumsum(1)
+        total += (running - running[:, starts]).square().sum(0)
+        seen += one.batch.size
+    mean = distributed.total(total).cpu().numpy() / max(1, sum(distributed.gathered(seen)))
+    return [np.append(0, mean[group.units]) for group in graph.groups]
+
+
+@dataclass(frozen=True)
+class _Terms:
+    """Term k is (channels · analysis[:, k]) times (gradient · synthesis[:, k]), and counts from turn k."""
+
+    turns: torch.Tensor
+    analysis: torch.Tensor | None = None
+    synthesis: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, inflow: Inflow, graph: Graph, turn: np.ndarray) -> "_Terms":
+        turns, device = turn[inflow.units], inflow.mean.device
+        if not inflow.mends:
+            return cls(torch.from_numpy(turns).to(device))
+        columns = np.argsort(turns, kind="stable")[(turns == 0).sum() :]
+        analysis, synthesis = [], []
+        for part in np.split(columns, np.flatnonzero(np.diff(graph.owners[inflow.units[columns]])) + 1):
+            rows = inflow.precision[part].double()
+            factor = torch.linalg.cholesky(rows[:, part])
+            identity = torch.eye(len(inflow.units), dtype=rows.dtype, device=device)[part]
+            analysis.append(torch.linalg.solve_triangular(factor, rows, upper=False))
+            synthesis.append(torch.linalg.solve_triangular(factor, identity, upper=False))
+        return cls(
+            torch.from_numpy(turns[columns]).to(device),
+            *(torch.cat(x).T.float() for x in (analysis, synthesis)),
+        )
+
+
+def _add_change(
+    change: torch.Tensor,
+    terms: dict[Inflow, _Terms],
+    inflow: Inflow,
+    values: torch.Tensor,
+    gradient: torch.Tensor | None,
+) -> None:
+    assert gradient is not None
+    own, x, g = terms[inflow], inflow.table(values), inflow.table(gradient)
+    if own.analysis is not None and own.synthesis is not None:
+        x, g = torch.addmm(-inflow.mean @ own.analysis, x, own.analysis), g @ own.synthesis
+    samples = len(change) if len(x) % len(change) == 0 else 1
+    per_sample = (x * g).unflatten(0, (samples, len(x) // samples)).sum(1)
+    change[:samples].index_add_(1, own.turns, per_sample.double())

@@ -1,0 +1,84 @@
+"""What a method is given, and what it gives back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from torch import nn
+
+from secateur.data import Samples
+from secateur.engine.allocation import Target
+from secateur.graph import Graph, Plan
+from secateur.train import Checkpoints, Training, evaluate, fit
+from secateur.train.objective import Loss
+
+CALIBRATION_SAMPLES = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    model: nn.Module
+    """A plain float32 copy of the user's model, on the working device. Nothing changes it."""
+    graph: Graph
+    data: Samples
+    """In random order."""
+    val: Samples | None
+    training: Training
+    """The final training. With no epochs, there is none."""
+    metric: Callable[[nn.Module], float] | None = None
+    loss: Loss | None = None
+    seed: int = 0
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
+
+    @property
+    def calibration(self) -> Samples:
+        return self.data[:CALIBRATION_SAMPLES]
+
+    def score(self, model: nn.Module) -> float:
+        """The user's metric, or else accuracy on `val` in percent."""
+        if self.metric is not None:
+            return float(self.metric(model))
+        assert self.val is not None
+        return evaluate(model, self.val).accuracy
+
+    def train_finally(self, model: nn.Module, checkpoints: Checkpoints, *, distil: bool) -> dict[str, Any]:
+        """Train `model` in place, and give the notes on it."""
+        if not self.training.epochs:
+            return {}
+        teacher = self.model if distil else None
+        options: dict[str, Any] = {"teacher": teacher, "loss": self.loss, "seed": self.seed}
+        return {
+            "training": vars(
+                fit(model, self.data, self.training, **options, checkpoints=checkpoints / "final")
+            )
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class Pruned:
+    model: nn.Module
+    plan: Plan
+    """In terms of the job's graph."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """The method's decisions, as JSON."""
+    blocks: list[str] = field(default_factory=list)
+    """The submodules that became `nn.Identity`."""
+
+
+Pruner = Callable[[Target, Checkpoints], Pruned]
+
+
+class Method(ABC):
+    """A method's settings. Each is a frozen dataclass."""
+
+    name: ClassVar[str]
+    default_epochs: ClassVar[float] = 0
+    needs_validation: ClassVar[bool] = False
+
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Raise, before any work, if the job lacks something that the method needs."""
+
+    @abstractmethod
+    def study(self, job: Job) -> Pruner:
+        """Do the work that no budget affects. A search may then try several targets."""
