@@ -1,0 +1,112 @@
+"""`secateur.sensitivity`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from secateur.api.setup import Device, Ignored, prepare
+from secateur.engine.calibration import Calibration
+from secateur.engine.filters import l1_norms
+from secateur.engine.folding import fold
+from secateur.engine.statistics import gather
+from secateur.errors import SecateurError
+from secateur.graph import Group, Plan, apply_cut
+from secateur.graph.surgery import copy_of
+from secateur.methods import L1, Job
+from secateur.progress import track
+from secateur.train import Training
+from secateur.train.objective import Loss
+
+RATES = [percent / 100 for percent in range(0, 100, 5)]
+
+
+def sensitivity(
+    model: nn.Module,
+    data: Any,
+    *,
+    val: Any = None,
+    samples: int = 500,
+    retrain_steps: int = 0,
+    ignore: Ignored = (),
+    evaluate: Callable[[nn.Module], float] | None = None,
+    loss: Loss | None = None,
+    device: Device = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Prune each layer alone, by L1 norm, from 0 to 95% in steps of 5%.
+
+    Each cut is scored on at most `samples` of `val` (or of a slice held out of `data`), or by `evaluate`:
+    as it is, and after least-squares repair of the layers that read it or else `retrain_steps` of training.
+
+    Returns {"baseline": score, "metric": "accuracy" or "evaluate", "images": count or None,
+    "recovery": "repair" or "retraining", "rates": [0.0, 0.05, ...],
+    "layers": [{"name", "channels", "widths": [...], "before": [...], "after": [...]}]},
+    with one entry in each list for each rate. Accuracy is in percent.
+    """
+    if samples < 1:
+        raise SecateurError(f"samples must be at least 1, not {samples}")
+    method = L1()
+    job = prepare(
+        model,
+        data,
+        method,
+        val=val,
+        needs_validation=True,
+        training=Training(epochs=0, steps=retrain_steps),
+        ignore=ignore,
+        evaluate=evaluate,
+        loss=loss,
+        device=device,
+        seed=seed,
+    )
+    job = replace(job, val=job.val and job.val.shuffled(seed)[:samples])
+
+    def retrained(plan: Plan) -> nn.Module:
+        cut = apply_cut(job.model, job.graph.cut(plan))
+        method.train(job, cut, job.training)
+        return cut
+
+    recovered = retrained if retrain_steps else _repairer(job)
+    baseline = job.score(job.model)
+    return {
+        "baseline": baseline,
+        "metric": "evaluate" if evaluate else "accuracy",
+        "images": None if evaluate or job.val is None else len(job.val),
+        "recovery": "retraining" if retrain_steps else "repair",
+        "rates": list(RATES),
+        "layers": [_curves(job, g, baseline, recovered) for g in track(job.graph.groups, "Testing layers")],
+    }
+
+
+def _repairer(job: Job) -> Callable[[Plan], nn.Module]:
+    """One pass over the data serves every cut."""
+    inflows = gather(Calibration(job.model, job.graph, job.calibration), job.calibration, gradients=False)
+
+    def repaired(plan: Plan) -> nn.Module:
+        model = copy_of(job.model)
+        fold(model, job.graph, inflows, job.graph.survivors(plan))
+        return apply_cut(model, job.graph.cut(plan), share_uncut=True)
+
+    return repaired
+
+
+def _curves(
+    job: Job, group: Group, baseline: float, recovered: Callable[[Plan], nn.Module]
+) -> dict[str, Any]:
+    options, norms = np.array(group.widths()), l1_norms(job.model, job.graph, group)
+    widths = [int(options[np.abs(options - (1 - rate) * group.size).argmin()]) for rate in RATES]
+    before, after = {group.size: baseline}, {group.size: baseline}
+    for width in sorted(set(widths) - {group.size}):
+        plan = {group: group.best(norms, width)}
+        before[width] = job.score(apply_cut(job.model, job.graph.cut(plan), share_uncut=True))
+        after[width] = job.score(recovered(plan))
+    return {
+        "name": group.name,
+        "channels": group.size,
+        "widths": widths,
+        "before": [before[width] for width in widths],
+        "after": [after[width] for width in widths],
+    }
