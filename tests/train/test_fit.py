@@ -153,6 +153,13 @@ def test_distillation_needs_no_labels_and_leaves_the_teacher_alone():
     assert not any(module._forward_hooks for module in student.modules())
 
 
+@pytest.mark.parametrize(("keep", "updates"), [(None, 0), (False, 2)])
+def test_distilling_from_few_images_keeps_the_running_statistics(keep, updates):
+    student = toy.network()
+    fit(student, toy.samples(), Training(steps=2, keep_statistics=keep), teacher=toy.network(12))
+    assert student[1].num_batches_tracked == updates
+
+
 def test_distillation_of_structured_outputs():
     teacher, student, images = Dense(8), Dense(3), toy.tinted()[0]
     fit(

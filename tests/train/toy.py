@@ -66,7 +66,7 @@ def shared_work():
     exact = Training(2, batch_size=16, augment=False, mixed_precision=False, optimiser="sgd")
     plain, normed, recalibrated = network(norm=nn.Identity), network(dropout=0.2), network()
     losses = fit(plain, samples(), exact).losses
-    fit(normed, samples(), Training(1, batch_size=16), teacher=network(12))
+    fit(normed, samples(), Training(1, batch_size=16, keep_statistics=False), teacher=network(12))
     recalibrate(recalibrated, samples(), batch_size=32)
     return {
         "losses": losses,

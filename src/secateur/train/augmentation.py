@@ -10,11 +10,10 @@ from torch.utils.data import TensorDataset
 from secateur.data import Batch, Samples
 from secateur.images.dataset import ImageDataset
 from secateur.train.labels import class_labels
-from secateur.train.settings import Training
+from secateur.train.settings import FEW_SAMPLES, Training
 
 _SMALL_SIDE = 64
 _LEAST_AREA = 0.25
-_FEW_SAMPLES = 10_000
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Augmentation:
         example = samples.example()
         if not settings.augment or not _is_images(example):
             return cls()
-        mix = teacher_suffices and (len(samples) < _FEW_SAMPLES if settings.mix is None else settings.mix)
+        mix = teacher_suffices and (len(samples) < FEW_SAMPLES if settings.mix is None else settings.mix)
         has_own_transforms = not isinstance(samples.dataset, ImageDataset | TensorDataset | None)
         target_stays_true = example.target is None or class_labels(example.target) is not None
         crop = not has_own_transforms and (teacher_suffices or target_stays_true)

@@ -40,11 +40,12 @@ class Objective(nn.Module):
     def teacher_suffices(self) -> bool:
         return self.distillation is not None and not self.own_loss
 
-    def set_modes(self) -> None:
+    def set_modes(self, keep_statistics: bool) -> None:
         """A student runs the eval-mode code of its teacher: no dropout, and outputs of the same form."""
         self.model.train(not self.teacher_suffices)
         for norm in batch_norms(self.model):
-            norm.training = not norm.affine or norm.weight.requires_grad
+            frozen = norm.affine and not norm.weight.requires_grad
+            norm.training = not (keep_statistics or frozen)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         terms = []

@@ -21,7 +21,8 @@ class Schedule:
     def __init__(self, samples: Samples, settings: Training, seed: int) -> None:
         self.samples, self.seed = samples, seed % 2**64
         example, processes = samples.example(1), distributed.world_size()
-        wanted = settings.batch_size or min(128, _BATCH_ELEMENTS // elements_per_sample(example))
+        suits_count = min(128, max(32, len(samples) // 32))  # few samples gain from more, smaller steps
+        wanted = settings.batch_size or min(suits_count, _BATCH_ELEMENTS // elements_per_sample(example))
         each = max(2, math.ceil(min(wanted, len(samples)) / processes))  # batch norm cannot train on one
         self.batch_size = processes * min(each, samples.largest_batch or each)
         self.images_per_step = self.batch_size * example.size

@@ -6,6 +6,8 @@ from typing import Literal
 
 from secateur.errors import SecateurError
 
+FEW_SAMPLES = 10_000
+
 
 @dataclass(frozen=True)
 class Training:
@@ -31,6 +33,8 @@ class Training:
     """On for colour images. Grey ones are often digits or letters, which a mirror changes."""
     mix: bool | None = None
     """Mixup and CutMix, with the teacher's outputs in place of labels. On when distilling from few images."""
+    keep_statistics: bool | None = None
+    """Batch norm uses its running statistics and leaves them alone. On when distilling from few images."""
     mixed_precision: bool | None = None
     """bfloat16. On where the device computes it natively, unless the loss is the user's own."""
     tolerance: float = 0.02

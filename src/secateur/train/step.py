@@ -12,7 +12,7 @@ from secateur.errors import SecateurError
 from secateur.train.augmentation import Augmentation
 from secateur.train.objective import Loss, Objective
 from secateur.train.running import Placement, batch_norms, buffers_restored
-from secateur.train.settings import Training
+from secateur.train.settings import FEW_SAMPLES, Training
 
 # Peak learning rates for a batch of 128: to fine-tune, and from scratch.
 _RATES = {"sgd": (0.02, 0.1), "adamw": (2e-4, 1e-3)}
@@ -34,7 +34,9 @@ class Stepper:
             raise SecateurError("nothing to train: no parameter of the model has requires_grad set")
         plain, example = Placement.of(model), samples.example()
         objective = Objective(model, plain(example), teacher, loss, settings.sparsity)
-        objective.set_modes()
+        # A repaired network was fitted to its running statistics, and a short run cannot adapt it to others.
+        few_to_distil = objective.teacher_suffices and len(samples) < FEW_SAMPLES
+        objective.set_modes(few_to_distil if settings.keep_statistics is None else settings.keep_statistics)
         self.objective: nn.Module = objective
         self.augmentation = Augmentation.choose(
             samples, settings, teacher_suffices=objective.teacher_suffices
