@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 from secateur.errors import BudgetError, SecateurError
 
 if TYPE_CHECKING:
+    from secateur.api.comparison import compare
     from secateur.api.pruning import prune
     from secateur.api.result import Result
+    from secateur.api.sensitivity import sensitivity
     from secateur.deploy import Runtime
     from secateur.storage import load
     from secateur.train import Training
@@ -16,13 +18,25 @@ if TYPE_CHECKING:
 # Imported on first use, so that `secateur --help` does not wait for PyTorch.
 _HOMES = {
     "prune": "api.pruning",
+    "compare": "api.comparison",
+    "sensitivity": "api.sensitivity",
     "Result": "api.result",
     "Runtime": "deploy",
     "Training": "train",
     "load": "storage",
 }
 
-__all__ = ["BudgetError", "Result", "Runtime", "SecateurError", "Training", "load", "prune"]
+__all__ = [
+    "BudgetError",
+    "Result",
+    "Runtime",
+    "SecateurError",
+    "Training",
+    "compare",
+    "load",
+    "prune",
+    "sensitivity",
+]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 

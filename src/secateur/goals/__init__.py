@@ -3,6 +3,7 @@
 from secateur.budget import Budget
 from secateur.deploy import Runtime
 from secateur.errors import SecateurError
+from secateur.goals.drop import meet_drop
 from secateur.goals.outcome import Outcome
 from secateur.goals.size import meet_size
 from secateur.goals.stopwatch import Stopwatch
@@ -14,6 +15,8 @@ def meet(
 ) -> Outcome:
     if round_to is not None and (type(round_to) is not int or round_to < 1):
         raise SecateurError(f"round_to must be a whole number of at least 1, not {round_to!r}")
+    if budget.kind == "max_drop":
+        return meet_drop(job, method, budget, round_to, Stopwatch(job, runtime))
     return meet_size(job, method, budget, round_to, Stopwatch(job, runtime))
 
 

@@ -1,10 +1,18 @@
 """Pruning methods: short recipes over the engine."""
 
 from secateur.errors import SecateurError
+from secateur.methods.adaptive import Adaptive
 from secateur.methods.auto import Auto
 from secateur.methods.base import Job, Method, Pruned
+from secateur.methods.baselines import FPGM, L1
+from secateur.methods.cluster import Cluster
+from secateur.methods.rank import Rank
+from secateur.methods.similarity import Similarity
+from secateur.methods.slimming import Slimming
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (Auto,)}
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (Auto, Adaptive, Rank, Cluster, Slimming, Similarity, L1, FPGM)
+}
 
 
 def method_named(method: str | Method) -> Method:
@@ -15,4 +23,18 @@ def method_named(method: str | Method) -> Method:
     return METHODS[method]()
 
 
-__all__ = ["METHODS", "Auto", "Job", "Method", "Pruned", "method_named"]
+__all__ = [
+    "FPGM",
+    "L1",
+    "METHODS",
+    "Adaptive",
+    "Auto",
+    "Cluster",
+    "Job",
+    "Method",
+    "Pruned",
+    "Rank",
+    "Similarity",
+    "Slimming",
+    "method_named",
+]

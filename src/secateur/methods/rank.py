@@ -1,0 +1,94 @@
+"""`rank`: feature-map rank with a reconstruction-error stop."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from secateur.engine.allocation import Target
+from secateur.engine.calibration import Calibration
+from secateur.engine.maps import Reconstruction, ranks_and_energies
+from secateur.graph import Group, Plan
+from secateur.methods.base import Job, Pruned, Pruner
+from secateur.methods.recipe import Recipe, Stage, in_proportion, keeping_best
+from secateur.progress import track
+from secateur.train import Checkpoints
+
+_THRESHOLDS = (1e-6, 1e2)
+_BISECTIONS = 10
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rank(Recipe):
+    """Remove each layer's inputs, the lowest rank first, until its output's error reaches a threshold."""
+
+    name: ClassVar[str] = "rank"
+
+    samples: int = 64
+    """The most calibration samples to use."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("samples", self.samples >= 1, "at least 1")
+
+    def study(self, job: Job) -> Pruner:
+        groups, calibration = job.graph.groups, Calibration(job.model, job.graph, job.data[: self.samples])
+        ranks, energies = ranks_and_energies(calibration)
+        importance = {g: np.lexsort((energies[g.units], ranks[g.units])).argsort() for g in groups}
+        reconstruction = Reconstruction(calibration)
+
+        def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
+            threshold, widths = _search(reconstruction, importance, target)
+            if not target.is_close(widths):
+                widths = in_proportion(target, list(target.cost.sizes - widths))
+            plan = keeping_best(importance, widths)
+            layers = [
+                {
+                    "group": group.name,
+                    "mean_rank": float(ranks[group.units].mean()),
+                    "error": reconstruction.error(group, plan),
+                }
+                for group in reconstruction.sweep(plan)
+            ]
+            notes = {"error_threshold": threshold, "layers": layers}
+            return self.finish(job, self.cut(job, Stage.whole(job), plan), checkpoints, notes)
+
+        return prune
+
+
+def _search(
+    reconstruction: Reconstruction, importance: dict[Group, np.ndarray], target: Target
+) -> tuple[float | None, np.ndarray]:
+    """The lowest threshold that meets the target, if any does, and its widths."""
+    if target.is_met(target.cost.sizes):
+        return 0.0, target.cost.sizes
+    low, high = _THRESHOLDS
+    found: tuple[float | None, np.ndarray] = None, np.array([options[-1] for options in target.options])
+    for _ in track(range(_BISECTIONS), "Searching thresholds"):
+        threshold = (low * high) ** 0.5
+        widths = widths_under(threshold, reconstruction, importance, target)
+        if not target.is_met(widths):
+            low = threshold
+            continue
+        high, found = threshold, (threshold, widths)
+        if target.is_close(widths):
+            break
+    return found
+
+
+def widths_under(
+    threshold: float, reconstruction: Reconstruction, importance: dict[Group, np.ndarray], target: Target
+) -> np.ndarray:
+    """Each group's width just before the error, with the earlier groups already cut, reaches `threshold`."""
+    plan: Plan = {}
+    options = dict(zip(target.graph.groups, target.options, strict=True))
+
+    def error(group: Group, width: int) -> float:
+        return reconstruction.error(group, plan | {group: group.best(importance[group], width)})
+
+    for group in reconstruction.sweep(plan):
+        crossing = bisect_left(options[group].tolist(), threshold, 1, key=partial(error, group))
+        plan[group] = group.best(importance[group], options[group][crossing - 1])
+    return np.array([len(plan[group]) for group in options])
