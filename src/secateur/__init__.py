@@ -8,6 +8,8 @@ from secateur.errors import BudgetError, SecateurError
 
 if TYPE_CHECKING:
     from secateur.api.comparison import compare
+    from secateur.api.inspection import inspect
+    from secateur.api.models import build, export
     from secateur.api.pruning import prune
     from secateur.api.result import Result
     from secateur.api.sensitivity import sensitivity
@@ -20,6 +22,9 @@ _HOMES = {
     "prune": "api.pruning",
     "compare": "api.comparison",
     "sensitivity": "api.sensitivity",
+    "inspect": "api.inspection",
+    "build": "api.models",
+    "export": "api.models",
     "Result": "api.result",
     "Runtime": "deploy",
     "Training": "train",
@@ -32,7 +37,10 @@ __all__ = [
     "Runtime",
     "SecateurError",
     "Training",
+    "build",
     "compare",
+    "export",
+    "inspect",
     "load",
     "prune",
     "sensitivity",

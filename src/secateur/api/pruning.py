@@ -17,7 +17,7 @@ from secateur.graph import Cut, apply_cut, verify
 from secateur.graph.plain import plain_copy
 from secateur.graph.surgery import with_weights_of
 from secateur.methods import Job, Method, Pruned, method_named
-from secateur.report import summarise
+from secateur.report import Evidence, Judge, summarise
 from secateur.storage import Lineage, lineage_of, set_lineage
 from secateur.train import Training
 from secateur.train.objective import Loss
@@ -77,10 +77,16 @@ def prune(
         seed=seed,
         checkpoints=checkpoints,
     )
-    final = None if test is None else as_samples(test, job.model, "test")
+    prepared = time.perf_counter()
+    evidence = Evidence.choose(job, method, None if test is None else as_samples(test, job.model, "test"))
+    judge = Judge(job, evidence, lineage_of(model).origin)
+    judged = time.perf_counter()
     outcome = meet(job, method, budget, round_to=round_to, runtime=runtime)
     result = _in_users_form(model, job, outcome.pruned)
-    return Result(result, summarise(job, method, budget, outcome, final, time.perf_counter() - started))
+    seconds = time.perf_counter() - judged + prepared - started
+    report = judge(outcome.pruned.model) | summarise(model, result, job, method, budget, outcome)
+    measuring = time.perf_counter() - started - seconds
+    return Result(result, report | {"seconds": seconds, "measuring_seconds": measuring})
 
 
 def _in_users_form(model: nn.Module, job: Job, pruned: Pruned) -> nn.Module:

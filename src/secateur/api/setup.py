@@ -46,7 +46,7 @@ def prepare(
         samples, held_out = _with_validation(samples, held_out)
     if epochs is not None or training is None:
         training = replace(training or Training(), epochs=method.default_epochs if epochs is None else epochs)
-    graph = graph_of(working, samples, _names(ignore, unwrapped(model)))
+    graph = graph_of(working, samples, ignored_names(ignore, unwrapped(model)))
     job = Job(working, graph, samples, held_out, training, evaluate, loss, seed, Checkpoints(checkpoints))
     method.check(job)
     return job
@@ -92,7 +92,7 @@ def _with_validation(samples: Samples, val: Samples | None) -> tuple[Samples, Sa
     return samples[:-count], samples[-count:]
 
 
-def _names(ignore: Ignored, model: nn.Module) -> list[str]:
+def ignored_names(ignore: Ignored, model: nn.Module) -> list[str]:
     names = {module: name for name, module in model.named_modules()}
     known: dict[Any, str] = {name: name for name, _ in model.named_modules(remove_duplicate=False)}
     known = {name: names[model.get_submodule(name)] for name in known} | names

@@ -1,7 +1,7 @@
 """Saved folders, and outputs that appear whole or not at all."""
 
 from secateur.storage.atomic import check_file_writable, check_writable, write_file, write_folder
-from secateur.storage.folder import load, read_lineage, save
+from secateur.storage.folder import load, read_lineage, save, weights_file
 from secateur.storage.lineage import Lineage, lineage_of, set_lineage
 from secateur.storage.resume import resumable
 
@@ -15,6 +15,7 @@ __all__ = [
     "resumable",
     "save",
     "set_lineage",
+    "weights_file",
     "write_file",
     "write_folder",
 ]

@@ -33,12 +33,16 @@ def save(
         return
     plan = json.dumps(lineage_of(model).to_json(), separators=(",", ":")) + "\n"
     _require_small(Path(folder, PLAN), len(plan))
+    _require_numbers(named_tensors(model), f"cannot save {folder}")
+    write_folder(folder, {**(extras or {}), WEIGHTS: weights_file(model), PLAN: plan}, force)
+
+
+def weights_file(model: nn.Module) -> bytes:
     tensors = {
         name: tensor.detach().to("cpu", copy=True).contiguous()  # safetensors refuses views of one storage
         for name, tensor in named_tensors(plain_copy(model)).items()
     }
-    _require_numbers(tensors, f"cannot save {folder}")
-    write_folder(folder, {**(extras or {}), WEIGHTS: safetensors.torch.save(tensors), PLAN: plan}, force)
+    return safetensors.torch.save(tensors)
 
 
 def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:

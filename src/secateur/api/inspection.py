@@ -1,0 +1,55 @@
+"""`secateur.inspect`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from secateur.api.setup import Device, Ignored, graph_of, ignored_names, working_copy
+from secateur.data import as_samples
+from secateur.engine import cost
+from secateur.graph.plain import unwrapped
+from secateur.report import anatomy, tables
+from secateur.report.summary import model_name
+from secateur.report.table import Table, Tabulated
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inspection(Tabulated):
+    report: dict[str, Any]
+
+    def tables(self) -> list[Table]:
+        return tables.inspection(self.report)
+
+
+def inspect(model: nn.Module, example: Any, *, ignore: Ignored = (), device: Device = None) -> Inspection:
+    """The model's layers, groups and costs, and what is frozen and why. `example` is any data for `prune`."""
+    working = working_copy(model, device)
+    graph = graph_of(
+        working, as_samples(example, working, "example"), ignored_names(ignore, unwrapped(model))
+    )
+    layers = anatomy.layers(graph, working)
+    macs, parameters = cost.macs(graph), cost.parameters(graph, working)
+    narrowest = np.array([group.narrowest for group in graph.groups], int)
+    groups = [
+        {
+            "name": group.name,
+            "channels": group.size,
+            "step": group.step,
+            "layers": [layer["name"] for layer in layers if group.name in layer["groups"]],
+        }
+        for group in graph.groups
+    ]
+    return Inspection(
+        {
+            "model": model_name(model),
+            "macs": round(macs.whole),
+            "parameters": round(parameters.whole),
+            "activation_bytes": anatomy.peak_activation_bytes(graph.route.tape, graph.batch_size),
+            "smallest": {"macs": round(macs(narrowest)), "parameters": round(parameters(narrowest))},
+            "layers": layers,
+            "groups": groups,
+            "frozen": anatomy.frozen(graph),
+        }
+    )

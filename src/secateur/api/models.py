@@ -1,0 +1,47 @@
+"""`secateur.build` and `secateur.export`."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from secateur import deploy, models
+from secateur.data import as_samples
+from secateur.graph.plain import unwrapped
+from secateur.storage import Lineage, lineage_of, set_lineage
+
+
+def build(
+    spec: str,
+    *,
+    weights: str | Path | None = None,
+    classes: int | None = None,
+    width: float = 1.0,
+    channels: int | None = None,
+    pretrained: bool = True,
+) -> nn.Module:
+    """The model that a spec such as `timm:resnet18` names. What is pruned from it loads without `model=`.
+
+    It has the file's weights, else the published ones, else (without `pretrained`) random ones.
+    """
+    model, origin = models.build(
+        spec, weights=weights, classes=classes, width=width, channels=channels, pretrained=pretrained
+    )
+    set_lineage(model, Lineage(origin))
+    return model
+
+
+def export(model: nn.Module, example: Any, path: str | Path, *, force: bool = False) -> float:
+    """Write a checked .onnx or .pt2 file for any batch size. `example` is any data for `prune`.
+
+    Returns the file's largest difference from PyTorch, as a share of the largest output.
+    """
+    origin = lineage_of(model).origin
+    return deploy.export(
+        model,
+        as_samples(example, unwrapped(model), "example").example(),
+        path,
+        preprocessing=origin.preprocessing if origin else None,
+        class_names=origin.class_names if origin else None,
+        force=force,
+    )

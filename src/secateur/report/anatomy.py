@@ -1,0 +1,131 @@
+"""What a model is made of, and what each part costs."""
+
+import math
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from secateur.data import Batch
+from secateur.deploy import Runtime
+from secateur.deploy.flat import resized
+from secateur.graph import Graph
+from secateur.graph.replay import Program
+from secateur.graph.tape import Tape
+from secateur.train.running import Placement, evaluating
+
+_MOST_STAGES = 20
+_LARGEST_STAGE = 0.25
+_TIMED_PASSES = 5
+
+
+def macs_by_operator(graph: Graph, removed_blocks: list[str] | None = None) -> np.ndarray:
+    """For one sample."""
+    tape = graph.route.tape
+    macs = np.zeros(len(tape.ops))
+    for term in graph.route.macs:
+        macs[term.op] += term.count / graph.batch_size
+    for call in tape.calls:
+        if call.module in (removed_blocks or ()):
+            macs[call.ops.start : call.ops.stop] = 0
+    return macs
+
+
+def parameter_count(model: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def peak_activation_bytes(tape: Tape, batch_size: int) -> int:
+    """For one sample, if each activation is freed after its last use."""
+
+    def allocated(index: int) -> int:
+        op = tape.ops[index]
+        if any(returned.alias_info for returned in op.func._schema.returns):
+            return 0
+        outputs = (tape.values[value] for value in op.outputs)
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in outputs if x.live)
+
+    return max(held + allocated(index) for index, held in Program(tape).bytes_before().items()) // batch_size
+
+
+def layers(graph: Graph, model: nn.Module) -> list[dict[str, Any]]:
+    macs, parameters = macs_by_operator(graph), dict(model.named_parameters())
+    by_weight: Counter[str] = Counter()
+    for layer in graph.route.layers:
+        by_weight[layer.weight] += round(macs[layer.op])
+    return [
+        {
+            "name": layer.name,
+            "channels": layer.outputs.size,
+            "prunable": int(np.count_nonzero(layer.outputs)),
+            "macs": by_weight[layer.weight],
+            "parameters": parameters[layer.weight].numel() if layer.weight in parameters else 0,
+            "groups": [group.name for group in graph.groups_on(layer.outputs)],
+        }
+        for layer in graph.layers
+    ]
+
+
+def frozen(graph: Graph) -> list[dict[str, Any]]:
+    return [asdict(part) for part in graph.frozen]
+
+
+def stages(graph: Graph) -> dict[str, int]:
+    """Submodules that divide the pass into a handful of like parts, with the operator at which each starts."""
+    macs = macs_by_operator(graph)
+    spans: dict[str, range] = {}
+    for call in graph.route.tape.calls:
+        spans.setdefault(call.module, call.ops)
+
+    def within(parent: str) -> list[str]:
+        inner = {name for name in spans if name.startswith(f"{parent}." if parent else "")}
+        outermost = (name for name in inner if not inner.intersection(_ancestors(name)))
+        return [name for name in outermost if cost(name)]
+
+    def cost(name: str) -> float:
+        return macs[spans[name].start : spans[name].stop].sum()
+
+    chosen, whole = within(""), set[str]()
+    while large := [x for x in chosen if x not in whole and cost(x) > _LARGEST_STAGE * macs.sum()]:
+        name = max(sorted(large), key=cost)
+        if (parts := within(name)) and len(chosen) + len(parts) - 1 <= _MOST_STAGES:
+            chosen = [*(x for x in chosen if x != name), *parts]
+        else:
+            whole.add(name)
+    return {name: spans[name].start for name in sorted(chosen, key=lambda name: spans[name].start)}
+
+
+def _ancestors(name: str) -> list[str]:
+    return [name[:index] for index, letter in enumerate(name) if letter == "."]
+
+
+def stage_milliseconds(model: nn.Module, names: list[str], example: Batch, runtime: Runtime) -> list[float]:
+    """In PyTorch, from the start of each stage to that of the next: the least of a few passes."""
+    placement, modules = Placement.of(model), dict(model.named_modules())
+    batch = placement(resized(example, runtime.batch_size))
+    marks: list[tuple[int, float]] = []
+
+    def mark(stage: int, *_: Any) -> None:
+        if placement.device.type != "cpu":
+            torch.accelerator.synchronize(placement.device)
+        marks.append((stage, time.perf_counter()))
+
+    passes = np.zeros((_TIMED_PASSES, len(names)))
+    with evaluating(model), ExitStack() as hooks:
+        for stage, name in enumerate(names):
+            if name in modules:
+                hooks.enter_context(modules[name].register_forward_pre_hook(partial(mark, stage)))
+        for seconds in passes:
+            marks.clear()
+            batch.run(model)
+            mark(-1)
+            for (stage, start), (_, end) in pairwise(marks):
+                seconds[stage] += end - start
+    return (1000 * passes.min(0)).tolist()

@@ -1,0 +1,87 @@
+"""Plots, as SVG to go inside a page."""
+
+import io
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+P = ParamSpec("P")
+Report = Mapping[str, Any]
+
+_GREEN, _RUST, _GREY = "#1f7a5a", "#c2532d", "#68736e"
+_STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",  # the browser sets the text, so any script shows
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e9ecea",
+    "legend.frameon": False,
+}
+
+
+def chart(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, Markup]:
+    @wraps(draw)
+    def svg(*args: P.args, **kwargs: P.kwargs) -> Markup:
+        file = io.StringIO()
+        with mpl.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):  # of glyphs that it lacks
+            figure = Figure((10, 3.6), layout="constrained")
+            draw(figure.subplots(), *args, **kwargs)
+            figure.savefig(file, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+        return Markup(file.getvalue()[file.getvalue().index("<svg") :])
+
+    return svg
+
+
+@chart
+def damage(axes: Axes, curves: Mapping[str, Report]) -> None:
+    colours = mpl.colormaps["viridis"]
+    for depth, curve in zip(np.linspace(0, 1, len(curves)), curves.values(), strict=True):
+        removed, values = np.array(curve["removed"]), np.array(curve["damage"], float)
+        shown = values > 0
+        axes.plot(removed[shown] / max(1, removed.max()), values[shown], color=colours(depth), linewidth=1)
+    axes.set(xlabel="Share of the group's channels removed", ylabel="Damage", yscale="log", xlim=(0, 1))
+    axes.set_ylim(bottom=max(axes.get_ylim()[0], axes.get_ylim()[1] * 1e-7))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    bar = axes.figure.colorbar(mpl.cm.ScalarMappable(Normalize(0, 1), colours), ax=axes, pad=0.02)
+    bar.set_ticks([0, 1], labels=["First group", "Last group"])
+
+
+@chart
+def steps(axes: Axes, trials: Sequence[Report]) -> None:
+    for accepted, name, marker, colour in ((True, "Accepted", "o", _GREEN), (False, "Rejected", "x", _RUST)):
+        points = [(n, x["drop"]) for n, x in enumerate(trials, 1) if x["accepted"] == accepted]
+        axes.plot(*np.reshape(points, (-1, 2)).T, marker, color=colour, markersize=5, label=name)
+    axes.set(xlabel="Step", ylabel="Drop on validation data")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.legend()
+
+
+@chart
+def scales(axes: Axes, histogram: Report) -> None:
+    axes.stairs(histogram["counts"], histogram["edges"], fill=True, color=_GREEN)
+    axes.axvline(histogram["threshold"], color=_RUST, label=f"Threshold {histogram['threshold']:.3g}")
+    axes.set(xlabel="Batch-norm scale", ylabel="Channels")
+    axes.legend()
+
+
+@chart
+def losses(axes: Axes, history: Report) -> None:
+    axes.plot(range(1, len(history["losses"]) + 1), history["losses"], "o-", color=_GREEN, markersize=4)
+    axes.set(xlabel="Epoch", ylabel="Mean loss")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

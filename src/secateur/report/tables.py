@@ -1,0 +1,190 @@
+"""The parts of a report, in words and figures."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from secateur.budget import Budget
+from secateur.report.table import Table
+from secateur.report.wording import change, count, rounded, size
+
+Report = Mapping[str, Any]
+
+SOURCES = {
+    "test": "test samples",
+    "val": "validation samples, which a search may have used too",
+    "spare": "samples of the data that calibration did not use",
+    "training": "samples that were also trained on, which flatters the result",
+    "calibration": "calibration samples, which flatters the result",
+}
+_COSTS = (
+    ("MACs", "macs", count),
+    ("Parameters", "parameters", count),
+    ("File size", "file_bytes", size),
+    ("Peak activations", "activation_bytes", size),
+)
+
+
+def title(report: Report) -> str:
+    budget = Budget(*(report["budget"][key] for key in ("kind", "amount", "is_share")))
+    return f"{report['model']}, pruned by {report['method']['name']} to {budget}"
+
+
+def headline(report: Report) -> Table:
+    costs = [
+        [name, text(report[key]["before"]), text(report[key]["after"]), change(**report[key])]
+        for name, key, text in _COSTS
+    ]
+    quality, latency = report["quality"], report["latency"]
+    low, high = latency["after"]["speedup_interval"]
+    notes = [
+        f"Measured on {quality['samples']:,} {SOURCES[quality['source']]}."
+        + " ± is one standard error." * ("agreement" in quality),
+        f"Latency: median (quartiles) in {latency['where']}. "
+        f"The speed-up's 95% interval is {low:.2f} to {high:.2f}.",
+        f"Pruning took {rounded(report['seconds'])} s, and measuring {rounded(report['measuring_seconds'])} s.",
+    ]
+    rows = [*_quality(report), *costs, _latency(latency)]
+    return Table(title(report), ["", "Before", "After", "Change"], rows, notes)
+
+
+def _quality(report: Report) -> list[list[str]]:
+    quality, rows = report["quality"], []
+    if accuracy := quality.get("accuracy"):
+        before, after = (percent(accuracy[x], accuracy[f"{x}_error"]) for x in ("before", "after"))
+        gain = f"{accuracy['after'] - accuracy['before']:+.2f} ±{accuracy['change_error']:.2f} points"
+        rows.append(["Accuracy", before, after, gain])
+    if score := report.get("score"):
+        before, after = score["before"], score["after"]
+        rows.append(["Your score", f"{before:.4g}", f"{after:.4g}", f"{after - before:+.3g}"])
+    if not accuracy and (agreement := quality.get("agreement")):
+        rows.append(["Agreement with the original", "", percent(*agreement.values()), ""])
+    if quality.get("output_error") is not None:
+        rows.append(["Relative output error", "", f"{rounded(quality['output_error'])}%", ""])
+    return rows
+
+
+def percent(value: float, error: float) -> str:
+    return f"{value:.2f}% ±{error:.2f}"
+
+
+def _latency(latency: Report) -> list[str]:
+    before, after = (
+        "{} ms ({}–{})".format(*map(rounded, (latency[x]["median_ms"], *latency[x]["quartiles_ms"])))
+        for x in ("before", "after")
+    )
+    return ["Latency", before, after, f"{latency['after']['speedup']:.2f}× as fast"]
+
+
+def classes(report: Report) -> Table:
+    rows = [
+        [
+            x["name"],
+            f"{x['samples']:,}",
+            f"{x['before']:.1f}%",
+            f"{x['after']:.1f}%",
+            f"{x['after'] - x['before']:+.1f}",
+        ]
+        for x in report.get("classes", [])
+    ]
+    return Table("Classes that lost most", ["Class", "Samples", "Before", "After", "Points"], rows)
+
+
+def frozen(report: Report) -> Table:
+    by_reason = defaultdict(list)
+    for part in report["frozen"]:
+        by_reason[part["reason"]].append(part)
+    rows = [
+        [reason, f"{sum(x['channels'] for x in parts):,}", ", ".join(x["layer"] for x in parts)]
+        for reason, parts in by_reason.items()
+    ]
+    return Table("Frozen channels", ["Why", "Channels", "Layers"], rows)
+
+
+def reproduction(report: Report) -> Table:
+    settings = report.get("method", {}).get("settings")
+    facts = {
+        "Command": report.get("command"),
+        "Settings": settings,
+        "Training": report.get("training"),
+        "Preprocessing": report.get("preprocessing"),
+        "Seed": report.get("seed"),
+        "Device": report.get("device"),
+        "Processes": report.get("processes"),
+        "Versions": report.get("versions"),
+    }
+    return facts_table("To reproduce", {name: x for name, x in facts.items() if x not in (None, {})})
+
+
+def inspection(report: Report) -> list[Table]:
+    macs, groups = report["macs"], report["groups"]
+    layers = [
+        [
+            x["name"],
+            f"{x['channels']:,}",
+            f"{x['prunable']:,}",
+            count(x["macs"]),
+            f"{x['macs'] / max(1, macs):.1%}",
+            count(x["parameters"]),
+            ", ".join(x["groups"][:2]) + f" and {len(x['groups']) - 2} more" * (len(x["groups"]) > 2),
+        ]
+        for x in report["layers"]
+    ]
+    grouped = [[x["name"], f"{x['channels']:,}", str(x["step"]), str(len(x["layers"]))] for x in groups]
+    smallest = report["smallest"]
+    totals = {
+        "MACs": f"{count(macs)}, of which the deepest cut keeps {count(smallest['macs'])}",
+        "Parameters": f"{count(report['parameters'])}, of which it keeps {count(smallest['parameters'])}",
+        "Peak activations": size(report["activation_bytes"]),
+        "Prunable channels": f"{sum(x['channels'] for x in groups):,} in {len(groups):,} groups",
+    }
+    parts = [
+        Table("Layers", ["Layer", "Channels", "Prunable", "MACs", "Share", "Weights", "Group"], layers),
+        Table("Groups: channels that go together", ["Group", "Channels", "Step", "Layers"], grouped),
+        frozen(report),
+        facts_table(report["model"], totals),
+    ]
+    return [table for table in parts if table.rows]
+
+
+def facts_table(name: str, facts: Mapping[str, Any]) -> Table:
+    return Table(name, ["", ""], [[key, cell(value)] for key, value in facts.items()])
+
+
+def records_table(name: str, records: Sequence[Mapping[str, Any]]) -> Table:
+    keys = list(dict.fromkeys(key for record in records for key in record))
+    return Table(name, [label(key) for key in keys], [[cell(x.get(key)) for key in keys] for x in records])
+
+
+def notes_tables(name: str, notes: Mapping[str, Any]) -> list[Table]:
+    """Any JSON: a table for each collection, and one for the loose values."""
+    tables, loose = [], {}
+    for key, value in notes.items():
+        if isinstance(value, list) and value and all(isinstance(x, Mapping) for x in value):
+            tables.append(records_table(label(key), value))
+        elif isinstance(value, Mapping) and value and all(isinstance(x, Mapping) for x in value.values()):
+            tables.append(records_table(label(key), [{"": inner, **x} for inner, x in value.items()]))
+        elif isinstance(value, Mapping):
+            tables.append(facts_table(label(key), value))
+        else:
+            loose[label(key)] = value
+    return [table for table in (facts_table(name, loose), *tables) if table.rows]
+
+
+def label(key: str) -> str:
+    return key.replace("_", " ").capitalize()
+
+
+def cell(value: Any) -> str:
+    match value:
+        case None:
+            return ""
+        case bool():
+            return "yes" if value else "no"
+        case float():
+            return f"{value:.4g}"
+        case Mapping():
+            return ", ".join(f"{key} {cell(item)}" for key, item in value.items() if item is not None)
+        case list() | tuple():
+            return f"[{', '.join(map(cell, value))}]"
+    return str(value)
