@@ -1,0 +1,188 @@
+"""Each command's flags and help. The work is imported only when it runs."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from secateur.cli.declaring import command
+from secateur.cli.options import (
+    BudgetOptions,
+    BudgetsOptions,
+    DataOptions,
+    DataPath,
+    Force,
+    Ignore,
+    ModelOptions,
+    OptionalOutputOptions,
+    OutputOptions,
+    RoundTo,
+    Seed,
+    Settings,
+    TimingOptions,
+    TrainingOptions,
+    flag,
+)
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"secateur {version('secateur')}")
+        raise typer.Exit
+
+
+@app.callback()
+def secateur(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Make a trained network smaller and faster by removing channels. Try `secateur demo`."""
+
+
+@command(app, "--out demo")
+def demo(output: OptionalOutputOptions) -> Any:
+    """Train and prune a small network, with no download."""
+    from secateur.cli import demo
+
+    return demo.run(output)
+
+
+@command(app, "timm:resnet18.a1_in1k --data images --keep-macs 75% --out pruned")
+def prune(
+    model: ModelOptions,
+    data: DataOptions,
+    budget: BudgetOptions,
+    output: OutputOptions,
+    training: TrainingOptions,
+    timing: TimingOptions,
+    method: Annotated[
+        str, flag("auto, adaptive, rank, cluster, slimming, similarity, l1 or fpgm.", "NAME")
+    ] = "auto",
+    settings: Settings = None,
+    ignore: Ignore = None,
+    round_to: RoundTo = None,
+    labels: Annotated[bool, flag("Use the images' labels, if they have any.")] = True,
+    seed: Seed = 0,
+) -> Any:
+    """Prune a model to one budget, and save it with a report.
+
+    Of data with splits, train is for calibration, val for decisions, and test for the final figure only.
+    After an interruption, the same command resumes.
+    """
+    from secateur.cli import pruning
+
+    options = {"ignore": ignore or (), "round_to": round_to, "seed": seed}
+    return pruning.prune(model, data, budget, output, training, timing, method, settings, labels, **options)
+
+
+@command(app, "timm:mobilenetv2_100.ra_in1k")
+def inspect(model: ModelOptions, ignore: Ignore = None) -> Any:
+    """Show layers, groups, costs, and what is frozen and why."""
+    from secateur.cli import using
+
+    return using.inspect(model, ignore or [])
+
+
+@command(app, "cifar:vgg16 --width 0.25 --data cifar10 --epochs 30 --out vgg")
+def train(
+    model: ModelOptions,
+    data: DataOptions,
+    output: OutputOptions,
+    training: TrainingOptions,
+    width: Annotated[float, flag("A multiplier on a cifar: model's widths.", "X")] = 1.0,
+    channels: Annotated[int | None, flag("The input's channels: 1 or 3.", "N")] = None,
+    pretrained: Annotated[bool, flag("Start from the published weights, if there are any.")] = True,
+    hold_out: Annotated[int, flag("Keep the last N training images out, to score on.", "N")] = 0,
+    seed: Seed = 0,
+) -> Any:
+    """Train or fine-tune a classifier on your images.
+
+    The output layer is sized to the classes. After an interruption, the same command resumes.
+    """
+    from secateur.cli import training as work
+
+    return work.train(model, data, output, training, width, channels, pretrained, hold_out, seed)
+
+
+@command(app, "pruned --data images")
+def eval_(
+    model: ModelOptions,
+    data: DataPath,
+    split: Annotated[
+        str | None, flag("train, val or test. The default is the last there is.", "NAME")
+    ] = None,
+) -> Any:
+    """Measure the accuracy of a model or an ONNX file."""
+    from secateur.cli import using
+
+    return using.evaluate(model, data, split)
+
+
+@command(app, "pruned cat.jpg holiday/ --top 3")
+def predict(
+    model: ModelOptions,
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Image files or folders.")],
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Classes to show for each image.")] = 1,
+) -> Any:
+    """Classify images with a model or an ONNX file."""
+    from secateur.cli import using
+
+    return using.predict(model, images, top)
+
+
+@command(app, "vgg --data cifar10 --out sensitivity")
+def sensitivity(
+    model: ModelOptions,
+    data: DataOptions,
+    output: OptionalOutputOptions,
+    samples: Annotated[int, flag("The most validation images to score each cut on.", "N")] = 500,
+    retrain_steps: Annotated[int, flag("Retrain each cut for N steps, in place of repair.", "N")] = 0,
+    ignore: Ignore = None,
+    seed: Seed = 0,
+) -> Any:
+    """Prune each layer alone, from 0 to 95%, and score it."""
+    from secateur.cli import studies
+
+    options = {"samples": samples, "retrain_steps": retrain_steps, "ignore": ignore or (), "seed": seed}
+    return studies.sensitivity(model, data, output, **options)
+
+
+@command(app, "vgg --data cifar10 --methods auto,l1 --keep-macs 75%,50% --epochs 1 --out comparison")
+def compare(
+    model: ModelOptions,
+    data: DataOptions,
+    budgets: BudgetsOptions,
+    output: OptionalOutputOptions,
+    training: TrainingOptions,
+    methods: Annotated[str | None, flag("Separated by commas. The default is all.", "NAMES")] = None,
+    settings: Annotated[
+        list[str] | None, flag("A setting of one method. Repeatable.", "METHOD.NAME=VALUE", "--set")
+    ] = None,
+    ignore: Ignore = None,
+    round_to: RoundTo = None,
+    seed: Seed = 0,
+) -> Any:
+    """Try several methods and budgets, with equal training."""
+    from secateur.cli import studies
+
+    options = {"ignore": ignore or (), "round_to": round_to, "seed": seed}
+    return studies.compare(model, data, budgets, output, training, methods, settings or [], **options)
+
+
+@command(app, "pruned --out model.onnx")
+def export(
+    model: ModelOptions,
+    out: Annotated[Path, flag("The file to write: .onnx or .pt2.", "FILE")],
+    force: Force = False,
+) -> Any:
+    """Write a checked ONNX or torch.export file."""
+    from secateur.cli import using
+
+    return using.export(model, out, force)

@@ -1,0 +1,46 @@
+"""Commands whose parameters may be whole groups of flags."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+import typer
+
+from secateur.cli.options import Json
+
+Command = Callable[..., Any]
+
+
+def command(app: typer.Typer, example: str) -> Callable[[Command], Command]:
+    """Register a function that returns what to print. Each field of a dataclass parameter becomes a flag."""
+
+    def register(function: Command) -> Command:
+        own = inspect.signature(function).parameters
+        groups = {name: x.annotation for name, x in own.items() if is_dataclass(x.annotation)}
+
+        def invoke(context: typer.Context, as_json: bool, **flags: Any) -> int:
+            from secateur.cli.session import Invocation, run
+
+            given = {name: group(*(flags[x.name] for x in fields(group))) for name, group in groups.items()}
+            given |= {name: flags[name] for name in own.keys() - groups.keys()}
+            return run(lambda: function(**given), Invocation(context.obj, flags), as_json)
+
+        expanded = [
+            flag
+            for name, x in own.items()
+            for flag in (inspect.signature(groups[name]).parameters.values() if name in groups else [x])
+        ]
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        extras = [
+            inspect.Parameter("context", keyword, annotation=typer.Context),
+            inspect.Parameter("as_json", keyword, default=False, annotation=Json),
+        ]
+        parameters = [flag.replace(kind=keyword) for flag in expanded] + extras
+        invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        text = f"{inspect.getdoc(function)}\n\n\b\nExample:\n  secateur {function.__name__.rstrip('_')} {example}"
+        app.command(function.__name__.rstrip("_"), help=text.rstrip())(invoke)
+        return function
+
+    return register

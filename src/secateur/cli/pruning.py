@@ -1,0 +1,83 @@
+"""`secateur prune`."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+import secateur
+from secateur import storage
+from secateur.budget import one_budget
+from secateur.cli.options import (
+    BudgetOptions,
+    DataOptions,
+    ModelOptions,
+    OutputOptions,
+    TimingOptions,
+    TrainingOptions,
+)
+from secateur.cli.runs import checkpoints_for, fingerprint, signed
+from secateur.cli.session import Answer
+from secateur.cli.settings import configured, training_of
+from secateur.cli.splits import datasets_for, open_data
+from secateur.cli.subject import open_subject
+from secateur.deploy import Runtime
+from secateur.methods import method_named
+from secateur.report.table import Table
+from secateur.train.running import Placement
+
+
+def prune(
+    model: ModelOptions,
+    data: DataOptions,
+    budget: BudgetOptions,
+    output: OutputOptions,
+    training: TrainingOptions,
+    timing: TimingOptions,
+    method_name: str,
+    settings: list[str] | None,
+    labelled: bool,
+    **options: Any,
+) -> Answer:
+    kind = one_budget(**asdict(budget)).kind
+    method = configured(method_named(method_name), settings, method_name)
+    final_training = training_of(training, method.default_epochs)
+    storage.check_writable(output.out, output.force)
+    splits, subject = open_data(data), open_subject(model)
+    runtime = _runtime(timing, subject.module())
+    validates = kind == "max_drop" or method.needs_validation
+    needs_labels = bool(method.default_epochs and final_training.epochs) or (
+        validates and "val" not in splits
+    )
+    with checkpoints_for(output.out, splits, fingerprint(subject.module())) as checkpoints:
+        datasets = datasets_for(subject, splits, needs_labels=needs_labels, labelled=labelled)
+        options |= asdict(budget) | datasets
+        result = secateur.prune(
+            subject.module(),
+            method=method,
+            training=final_training,
+            runtime=runtime,
+            device=model.device,
+            checkpoints=checkpoints,
+            **options,
+        )
+        result = replace(result, report=signed(result.report))
+        result.save(output.out, force=output.force)
+    return Answer(result.report, saved_in(output.out, result.tables()))
+
+
+def saved_in(folder: Path | None, tables: list[Table]) -> list[Table]:
+    if folder is None:
+        return tables
+    *others, last = tables
+    return [*others, replace(last, notes=[*last.notes, f"Saved. The report is {folder / 'report.html'}"])]
+
+
+def _runtime(timing: TimingOptions, model: nn.Module) -> Runtime | None:
+    """None leaves the library free to time in PyTorch what ONNX cannot express."""
+    if timing == TimingOptions():
+        return None
+    device = Placement.of(model).device
+    name: Any = timing.runtime or ("onnxruntime" if device.type == "cpu" else "torch")
+    return Runtime(name, "cpu" if name == "onnxruntime" else device, timing.batch_size, timing.threads)

@@ -1,0 +1,46 @@
+"""The output folder of a long command: claimed before the work, and resumed after an interruption."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from secateur import distributed, storage
+from secateur.cli.session import invocation
+from secateur.images import ImageSet
+
+# What these name is fingerprinted instead, or has no bearing on the result.
+_NOT_SETTINGS = ("data", "val", "test", "weights", "out", "force")
+
+
+@contextmanager
+def checkpoints_for(
+    out: Path | None, splits: Mapping[str, ImageSet], weights: str | None
+) -> Iterator[Path | None]:
+    if out is None:
+        yield None
+        return
+    flags = {name: value for name, value in invocation.get().flags.items() if name not in _NOT_SETTINGS}
+    data = {name: images.fingerprint() for name, images in splits.items()}
+    facts = {
+        "command": invocation.get().arguments[0],
+        "weights": weights,
+        "processes": distributed.world_size(),
+    }
+    with storage.resumable(out, flags | data | facts) as folder:
+        yield folder
+
+
+def fingerprint(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for tensor in (*model.parameters(), *model.buffers()):
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def signed(report: Mapping[str, Any]) -> dict[str, Any]:
+    return {**report, "command": str(invocation.get())}

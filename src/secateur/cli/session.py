@@ -1,0 +1,111 @@
+"""What surrounds every command: the processes, progress, warnings, errors and the printed result."""
+
+import logging
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+
+from secateur import distributed
+from secateur.cli.display import display_on
+from secateur.errors import SecateurError
+from secateur.progress import shown_by
+from secateur.report.pages import as_json
+from secateur.report.table import UNWRAPPED_WIDTH, Table, show
+from secateur.report.wording import printable
+
+_INTERRUPTED = 130
+_TIME_TO_BE_STOPPED = 5
+
+
+@dataclass(frozen=True)
+class Invocation:
+    arguments: list[str]
+    flags: dict[str, Any]
+
+    def __str__(self) -> str:
+        return shlex.join(["secateur", *self.arguments])
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a command prints: one or the other."""
+
+    json: Any
+    tables: list[Table]
+
+
+invocation: ContextVar[Invocation] = ContextVar("invocation")
+
+
+def run(work: Callable[[], Answer], invoked: Invocation, wants_json: bool) -> int:
+    """The exit status."""
+    invocation.set(invoked)
+    is_first = os.environ.get("RANK", "0") == "0"
+    try:
+        # A model's own code may print, and must not spoil the JSON.
+        with _processes(invoked.flags.get("device")), _talking(is_first), redirect_stdout(sys.stderr):
+            answer = work()
+    except SecateurError as error:
+        if not is_first:
+            time.sleep(_TIME_TO_BE_STOPPED)  # by torchrun, if the first process has the same to say
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        if is_first:
+            print("interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    if is_first and wants_json:
+        print(as_json(answer.json))
+    elif is_first:
+        show(answer.tables, Console(width=None if sys.stdout.isatty() else UNWRAPPED_WIDTH))
+    return 0
+
+
+@contextmanager
+def _processes(device: str | None) -> Iterator[None]:
+    """Under torchrun, join the other processes, each on its own GPU."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
+        yield
+        return
+    on_gpu = device != "cpu" and torch.cuda.is_available()
+    if on_gpu:
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
+    yield
+    distributed.gathered(None)  # none leaves while the first is still writing
+    dist.destroy_process_group()
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._said: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._said:
+            self._said.add(message)
+            print(f"warning: {printable(message)}", file=sys.stderr)
+
+
+@contextmanager
+def _talking(aloud: bool) -> Iterator[None]:
+    if not aloud:
+        yield
+        return
+    logger, handler = logging.getLogger("secateur"), _Warnings()
+    logger.addHandler(handler)
+    try:
+        with display_on(sys.stderr) as display, shown_by(display):
+            yield
+    finally:
+        logger.removeHandler(handler)

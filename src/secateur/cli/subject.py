@@ -1,0 +1,184 @@
+"""The model that a command works on, with what it takes and gives."""
+
+import logging
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from secateur import storage
+from secateur.api.models import build
+from secateur.api.setup import working_copy
+from secateur.cli.options import ModelOptions
+from secateur.data import Batch
+from secateur.deploy import OnnxModel
+from secateur.errors import SecateurError
+from secateur.images import ImageDataset, ImageSet, Preprocessing
+from secateur.images.layout import folded
+from secateur.models import Origin, read_weights
+from secateur.models.factory import resize_output, saved_classes
+from secateur.report.quality import try_out
+from secateur.storage import Lineage, lineage_of, set_lineage
+from secateur.storage.atomic import finished
+from secateur.storage.folder import WEIGHTS
+from secateur.train.labels import class_scores
+
+log = logging.getLogger(__name__)
+
+_SYNSET = re.compile(r"n\d{8}")
+
+
+@dataclass(eq=False)
+class Subject:
+    model: Callable[..., Any]
+    """On the working device."""
+    name: str
+    preprocessing: Preprocessing
+    class_names: list[str] | None
+
+    @property
+    def example(self) -> torch.Tensor:
+        shape = (2, self.preprocessing.channels, *self.preprocessing.size)
+        return self.preprocessing.normalise(
+            256 * torch.rand(shape, generator=torch.Generator().manual_seed(0))
+        )
+
+    @cached_property
+    def classes(self) -> int | None:
+        """None if it is not a classifier."""
+        inputs = "inputs of {}×{}×{}".format(*self.example.shape[1:])
+        scores = class_scores(try_out(self.model, Batch((self.example,)), inputs))
+        return None if scores is None else scores.shape[1]
+
+    def require_classifier(self) -> None:
+        if self.classes is None:
+            raise SecateurError(f"{self.name}: is not a classifier; score it from Python, with `evaluate`")
+
+    def dataset(self, images: ImageSet, *, labelled: bool = True) -> ImageDataset:
+        labelled = self.classes is not None and labelled
+        return ImageDataset(images, self.preprocessing, self.class_names, self.classes, labelled=labelled)
+
+    def learn_names(self, dataset: ImageDataset) -> None:
+        """Where labels were simply taken in order, the data's names are the true ones."""
+        names, labels = dataset.images.class_names, dataset.labels
+        if names is None or labels is None or len(names) != self.classes:
+            return
+        known = set(map(folded, self.class_names or ()))
+        is_matched = any(folded(name) in known or (known and _SYNSET.match(name)) for name in names)
+        if not is_matched and np.array_equal(labels, dataset.images.labels):  # type: ignore[arg-type]
+            self.class_names = names
+
+    def module(self) -> nn.Module:
+        """The model, carrying the preprocessing and class names that are to be saved with it."""
+        if not isinstance(self.model, nn.Module):
+            raise SecateurError(f"{self.name}: only eval and predict take an ONNX file")
+        lineage = lineage_of(self.model)
+        origin = replace(
+            lineage.origin or Origin(self.name),
+            preprocessing=self.preprocessing,
+            class_names=self.class_names,
+        )
+        set_lineage(self.model, Lineage(origin, lineage.cuts))
+        return self.model
+
+
+def open_subject(options: ModelOptions) -> Subject:
+    if options.name.lower().endswith(".onnx"):
+        _refuse_weights(options)
+        onnx = OnnxModel(options.name)
+        return Subject(onnx, options.name, preprocessing_of(options, onnx.preprocessing), onnx.class_names)
+    model = working_copy(open_module(options), options.device)
+    origin = lineage_of(model).origin or Origin(options.name)
+    convolutions = (layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    preprocessing = preprocessing_of(options, origin.preprocessing, 1 if next(convolutions, 3) == 1 else 3)
+    return Subject(model, options.name, preprocessing, origin.class_names)
+
+
+def is_saved(options: ModelOptions) -> bool:
+    return finished(options.name).is_dir() or ":" not in options.name
+
+
+def open_module(options: ModelOptions) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # a factory's random weights must not differ between processes
+        if is_saved(options):
+            return _saved(options)
+        if options.factory:
+            raise SecateurError(f"--factory goes with a saved folder, which {options.name} is not")
+        return build(options.name, weights=options.weights)
+
+
+def _saved(options: ModelOptions) -> nn.Module:
+    folder = finished(options.name)
+    if not folder.is_dir():
+        hint = "; give a file of weights with --weights" * folder.is_file()
+        raise SecateurError(
+            f"{options.name}: is not a saved folder, timm:NAME, torchvision:NAME, hf:REPO, cifar:NAME "
+            f"or file.py:factory{hint}"
+        )
+    _refuse_weights(options)
+    lineage = storage.read_lineage(folder)
+    if options.factory is None:
+        if lineage.origin is None or ".py:" in lineage.origin.spec:
+            spec = lineage.origin.spec if lineage.origin else "file.py:factory"
+            raise SecateurError(
+                f"{options.name}: holds a model of your own, whose code is run only if you name it: --factory {spec}"
+            )
+        return storage.load(folder)
+    model = build(options.factory, pretrained=False)
+    narrowed = {name for cut in lineage.cuts for name, kept in cut.tensors.items() if 0 in kept}
+    whole = {name: x for name, x in read_weights(folder / WEIGHTS).items() if name not in narrowed}
+    if classes := saved_classes(model, whole):
+        resize_output(model, classes)
+    return storage.load(folder, model)
+
+
+def _refuse_weights(options: ModelOptions) -> None:
+    if options.weights is not None:
+        raise SecateurError(f"{options.name}: has its own weights, so --weights does not apply")
+
+
+def preprocessing_of(options: ModelOptions, own: Preprocessing | None, channels: int = 3) -> Preprocessing:
+    """The model's own, with the flags laid over it."""
+    changes = preprocessing_flags(options, own.channels if own else channels)
+    if own is not None:
+        return replace(own, **changes)
+    if "size" not in changes:
+        raise SecateurError(f"{options.name}: its preprocessing is not known; give --size, --mean and --std")
+    for name in ("mean", "std"):
+        if name not in changes:
+            usual = getattr(Preprocessing, name)
+            changes[name] = usual if channels == 3 else (fmean(usual),)
+            log.warning(
+                "%s: taking ImageNet's normalisation where --mean or --std is not given", options.name
+            )
+    return Preprocessing(**changes)
+
+
+def preprocessing_flags(options: ModelOptions, channels: int) -> dict[str, Any]:
+    changes = {
+        "size": _numbers("size", options.size, int, 2),
+        "mean": _numbers("mean", options.mean, float, channels),
+        "std": _numbers("std", options.std, float, channels),
+        "crop": options.crop,
+        "interpolation": options.interpolation,
+        "squash": options.squash,
+    }
+    return {name: value for name, value in changes.items() if value is not None}
+
+
+def _numbers(flag: str, text: str | None, kind: type, count: int) -> tuple[Any, ...] | None:
+    """One number stands for all."""
+    if text is None:
+        return None
+    try:
+        numbers = tuple(map(kind, re.split(r"[,x×\s]+", text.strip("()[] "))))
+    except ValueError:
+        raise SecateurError(f"--{flag} takes numbers separated by commas, not {text!r}") from None
+    return numbers * count if len(numbers) == 1 else numbers
