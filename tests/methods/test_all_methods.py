@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from dataclasses import replace
 from itertools import count
 
@@ -9,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from nets import Mixed, chain, job_and_target, labelled, pruned_to, quick_methods, same_weights
+from methods.nets import Mixed, chain, job_and_target, labelled, pruned_to, quick_methods, same_weights
 from torch import nn
 
 import secateur
@@ -109,7 +110,8 @@ def _as_one_rank(rank, folder):
     dist.destroy_process_group()
 
 
-def test_two_processes_agree(tmp_path):
+def test_two_processes_agree(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     mp.spawn(_as_one_rank, (tmp_path,), 2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     assert len(first) == 7

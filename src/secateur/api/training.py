@@ -51,8 +51,8 @@ def train(
 
     It starts from the folder, else `weights`, else the published weights if `pretrained` and the family has
     any, else from scratch. From scratch, inputs are normalised by the images' own mean and deviation; trained
-    weights keep the preprocessing they know. `preprocessing` overrides both. `hold_out` keeps the last so many
-    images out of training, as `val`. `val` and `test` are only scored, once, at the end.
+    weights keep the preprocessing they know. `preprocessing` overrides both. `hold_out` keeps that many of
+    the last images out of training, as `val`. `val` and `test` are only scored, once, at the end.
 
     The report is {"spec", "classes", "class_names", "preprocessing", "from_scratch", "images", "params",
     "training": History as JSON, "scores": {"val" or "test": {"accuracy", "accuracy_error", "images"}}}.

@@ -33,7 +33,7 @@ def meet_drop(
     macs, progress = cost.macs(job.graph), job.checkpoints / "drop"
     low, high = Target(job.graph, macs, 0, round_to or 1).least, macs.whole
     trials: list[dict[str, Any]] = progress.load() or []
-    prune, best, best_turn, limits = method.study(job), None, None, []
+    prune, best, best_turn, limits = method.study(job), None, None, list[float]()
 
     def attempt(turn: int) -> Pruned:
         return prune(size_target(job, macs, limits[turn], round_to), job.checkpoints / f"trial-{turn}")

@@ -58,7 +58,7 @@ class Adaptive(Recipe):
         start = _State(
             Stage.whole(job), _score(job, job.model), 100 * self.tolerance, self.score_limit, self.step
         )
-        # Until a trial meets the target, the search is the same for any target, so a deeper one can carry on.
+        # Until a trial meets the target, the search is the same for any, so a deeper one can carry on.
         waypoints: list[tuple[Target, _State]] = []
 
         def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
@@ -80,7 +80,7 @@ class Adaptive(Recipe):
         if job.metric is not None or job.val is None or len(job.val) >= needed:
             return {}
         caveat = (
-            f"{len(job.val)} validation samples cannot resolve a tolerance of {100 * self.tolerance:g} points: "
+            f"{len(job.val)} validation samples cannot resolve {100 * self.tolerance:g} points: "
             f"one sample is {100 / len(job.val):.2g} points, and it takes {needed}"
         )
         log.warning("adaptive: %s", caveat)

@@ -1,0 +1,48 @@
+"""What the benchmarks of the methods share: their data, and tables of `secateur.compare`'s results."""
+
+import json
+
+from secateur.data import as_samples
+from secateur.images import ImageDataset
+
+
+def splits_for(model, origin, images, held_out):
+    """The training images less the last `held_out`, those, and the test images."""
+    train, test = (
+        as_samples(ImageDataset(images[split], origin.preprocessing, origin.class_names), model)
+        for split in ("train", "test")
+    )
+    return train[:-held_out], train[-held_out:], test
+
+
+def markdown(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines) + "\n"
+
+
+def results_table(comparison):
+    whole = comparison["baseline"]
+
+    def line(row):
+        return [
+            row.get("label", "unpruned"),
+            f"{row['accuracy']:.2f} ± {row['accuracy_error']:.2f}",
+            *(f"{100 * row[key] / whole[key]:.1f}%" for key in ("macs", "params")),
+            f"{row.get('search_images', 0):,}",
+            f"{row.get('notes', {}).get('training', {}).get('images', 0):,}",
+        ]
+
+    header = ["Method", "Accuracy", "MACs", "Parameters", "Images, in the method", "Images, final training"]
+    return markdown(header, map(line, [whole, *comparison["rows"]]))
+
+
+def widths_table(comparison, rows):
+    columns = [comparison["layers"], comparison["baseline"]["widths"], *(row["widths"] for row in rows)]
+    return markdown(["Layer", "Unpruned", *(row["label"] for row in rows)], zip(*columns, strict=True))
+
+
+def write(folder, name, results, text):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps(results, indent=1))
+    (folder / f"{name}.md").write_text(text)
+    print(f"{name}\n\n{text}", flush=True)

@@ -1,0 +1,109 @@
+"""A scripted evaluator drives `adaptive` through each of its branches."""
+
+import copy
+
+import pytest
+import torch
+from methods.nets import chain, job_and_target, labelled, pruned_to, same_weights
+
+from secateur import SecateurError
+from secateur.engine.allocation import Target
+from secateur.methods import Adaptive
+from secateur.train import Checkpoints
+
+
+class Script:
+    def __init__(self, *scores):
+        self.scores, self.seen = iter(scores), []
+
+    def __call__(self, model):
+        self.seen.append(copy.deepcopy(model))
+        return next(self.scores)
+
+
+def graded(*widths):
+    """Filter i has an L1 norm in proportion to i + 1."""
+    model = chain(*widths)
+    for layer in model[:-1]:
+        weight = layer[0].weight.data
+        weight.copy_(weight.sign() * torch.arange(1, len(weight) + 1).view(-1, 1, 1, 1) / 100)
+    return model
+
+
+def path(pruned):
+    return [(step["group"], step["removed"], step["accepted"]) for step in pruned.notes["steps"]]
+
+
+def test_accepts_shrinks_moves_on_and_stops_at_the_target():
+    script = Script(90, 89.9, 89.7, 89.85, 80, 80, 89.8, 89.8)
+    method = Adaptive(step=0.2, least_step=0.05, compensation_steps=0)
+    pruned, kept = pruned_to(graded(20, 20), labelled(), method, 29, evaluate=script)
+    assert path(pruned) == [
+        ("0.0", 4, True),  # exactly the tolerance
+        ("0.0", 4, False),
+        ("0.0", 2, True),  # 0.15 in all, but only this step's loss counts
+        ("0.0", 2, False),
+        ("0.0", 1, False),
+        ("1.0", 4, True),  # a new layer starts from the full step
+        ("1.0", 1, True),  # no further than the target
+    ]
+    assert kept == [list(range(6, 20)), list(range(5, 20))]
+    assert pruned.notes["steps"][1]["drop"] == pytest.approx(0.2)
+
+
+def test_a_rejected_step_leaves_no_trace():
+    model, script = graded(10, 10), Script(90, 0, 90)
+    method = Adaptive(least_step=0.1, compensation_steps=3, learning_rate=0.1)
+    job, target = job_and_target(model, labelled(), method, 19, evaluate=script)
+    starts = []
+
+    class Watched(Adaptive):
+        def cut(self, job, stage, plan):
+            starts.append(copy.deepcopy(stage.model))
+            return super().cut(job, stage, plan)
+
+    pruned = Watched(**vars(method)).study(job)(target, Checkpoints())
+    assert path(pruned) == [("0.0", 1, False), ("1.0", 1, True)]
+    assert not torch.equal(script.seen[1][-1][-1].weight, model[-1][-1].weight)  # the trial did train
+    assert same_weights(starts[1], model)
+    assert same_weights(pruned.model, script.seen[2])
+
+
+def test_a_fruitless_sweep_widens_the_tolerance_and_says_so():
+    method = Adaptive(least_step=0.1, compensation_steps=0)
+    pruned, _ = pruned_to(graded(10, 10), labelled(), method, 19, evaluate=Script(90, 89, 89.85, 89, 89.85))
+    assert [step["accepted"] for step in pruned.notes["steps"]] == [False, False, False, True]
+    assert pruned.notes["relaxations"] == [{"after_sweep": 1, "setting": "tolerance", "value": 0.2}]
+
+
+def test_only_channels_under_the_score_limit_go():
+    method = Adaptive(step=0.5, score_limit=0.25, compensation_steps=0)
+    pruned, _ = pruned_to(graded(11), labelled(), method, 6, evaluate=lambda _: 90)
+    assert path(pruned) == [("0.0", 3, True), ("0.0", 2, True)]  # 0, 0.1 and 0.2; then 0 and 1/7
+
+
+def test_a_deeper_target_carries_on_and_ends_as_a_fresh_search_would():
+    method, calls = Adaptive(step=0.25, compensation_steps=1), []
+    job, loose = job_and_target(
+        chain(8, 8), labelled(), method, 9, epochs=1, evaluate=lambda m: not calls.append(m)
+    )
+    deep, shared = Target(job.graph, loose.cost, 6), method.study(job)
+    shared(loose, Checkpoints())
+    calls.clear()
+    carried_on, trials = shared(deep, Checkpoints()), len(calls)
+    fresh = method.study(job)(deep, Checkpoints())
+    assert same_weights(carried_on.model, fresh.model)
+    assert carried_on.notes["steps"] == fresh.notes["steps"]
+    assert trials < len(fresh.notes["steps"])
+
+
+@pytest.mark.parametrize(("tolerance", "warns"), [(0.01, True), (0.05, False)])
+def test_says_when_the_validation_set_is_too_small(tolerance, warns):
+    method = Adaptive(tolerance=tolerance, compensation_steps=0)
+    pruned, _ = pruned_to(chain(8), labelled(), method, 7, val=labelled(20, seed=1))
+    assert ("20 validation samples cannot resolve" in pruned.notes.get("caveat", "")) == warns
+
+
+def test_a_score_that_is_not_a_number_ends_the_search():
+    with pytest.raises(SecateurError, match="gave nan"):
+        pruned_to(chain(8), labelled(), Adaptive(), 4, evaluate=Script(90, float("nan")))
