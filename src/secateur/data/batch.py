@@ -1,9 +1,8 @@
 """One call of a model: its arguments, and the labels that go with them."""
 
-import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -28,7 +27,7 @@ class Batch:
     @property
     def size(self) -> int:
         first = next(iter((*self.args, *self.kwargs.values())))
-        return len(first if isinstance(first, list) else self.inputs[0])
+        return len(first if isinstance(first, list) else next(x for x in self.inputs if x.ndim))
 
     def run(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
@@ -45,54 +44,82 @@ class Batch:
         )
 
 
-def batch_reader(model: nn.Module) -> Callable[[Any], Batch]:
-    """How to read this model's batches. Its signature tells `(left, right)` from `(input, label)`."""
-    positional = [
-        parameter
-        for parameter in inspect.signature(model.forward).parameters.values()
-        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
-    ]
-    needed = max(1, sum(parameter.default is parameter.empty for parameter in positional))
-    takes_list = bool(positional) and "list[" in str(positional[0].annotation).lower()
+class BatchReader:
+    """Reads a model's batches. Its signature tells `(left, right)` from `(input, label)`."""
 
-    def read(raw: Any) -> Batch:
+    def __init__(self, model: nn.Module) -> None:
+        positional = [
+            parameter
+            for parameter in inspect.signature(model.forward).parameters.values()
+            if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        ]
+        self._names = {parameter.name for parameter in positional}
+        self._required = sum(parameter.default is parameter.empty for parameter in positional)
+        self._takes_list = bool(positional) and "list[" in str(positional[0].annotation).lower()
+
+    def __call__(self, raw: Any) -> Batch:
+        batch = self._read(raw)
+        if not any(tensor.ndim for tensor in batch.inputs):
+            raise SecateurError("a batch holds no tensor of samples")
+        return batch
+
+    def _read(self, raw: Any) -> Batch:
         if isinstance(raw, Batch):
             return raw
         if isinstance(raw, torch.Tensor):
             return Batch((raw,))
         if isinstance(raw, Mapping):
-            if needed == 1 and positional and positional[0].default is positional[0].empty:
-                if not any(parameter.name in raw for parameter in positional):  # the mapping is the input
-                    return Batch((dict(raw),))
-            keywords = {key: value for key, value in raw.items() if key not in _LABEL_KEYS}
-            return Batch((), keywords, next((raw[key] for key in _LABEL_KEYS if key in raw), None))
+            return self._from_mapping(raw)
         if not isinstance(raw, list | tuple) or not tensors_in(raw):
             raise SecateurError(
                 "a batch must be a tensor, (input, label) or a mapping of keyword arguments, "
                 f"not {type(raw).__name__}"
             )
-        first, *rest = raw
+        (first, *rest), needed = raw, max(1, self._required)
         if isinstance(first, torch.Tensor):
-            if takes_list and all(isinstance(x, torch.Tensor) and x.ndim == first.ndim for x in rest):
+            if self._takes_list and all(isinstance(x, torch.Tensor) and x.ndim == first.ndim for x in rest):
                 return Batch((list(raw),))
             return Batch(tuple(raw[:needed]), {}, raw[needed] if len(raw) > needed else None)
-        inputs = Batch((list(first),)) if needed == 1 and isinstance(first, list | tuple) else read(first)
+        inputs = Batch((list(first),)) if needed == 1 and isinstance(first, list | tuple) else self._read(first)
         return Batch(inputs.args, inputs.kwargs, rest[0] if rest else None)
 
-    return read
+    def _from_mapping(self, raw: Mapping[str, Any]) -> Batch:
+        if self._required == 1 and self._names.isdisjoint(raw):
+            return Batch((dict(raw),))  # the mapping is itself the input
+        keywords = {key: value for key, value in raw.items() if key not in _LABEL_KEYS}
+        return Batch((), keywords, next((raw[key] for key in _LABEL_KEYS if key in raw), None))
+
+    def is_one_batch(self, data: Any) -> bool:
+        """As opposed to a sequence of batches."""
+        if not isinstance(data, list | tuple):
+            return isinstance(data, torch.Tensor | Mapping | Batch)
+        if not data or not all(isinstance(x, torch.Tensor) for x in data):
+            return False
+        if self._required > 1 or (self._takes_list and data[0].ndim == 3):
+            return True
+        # A list may hold batches of several image sizes. A loader gives `(input, label)` as a list too.
+        return len({(x.dtype, x.ndim if isinstance(data, list) else x.shape[1:]) for x in data}) > 1
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Every tensor in nested sequences, mappings and dataclasses, in order."""
+def tensors_in(value: Any, _within: tuple[int, ...] = ()) -> list[torch.Tensor]:
+    """Every tensor in nested sequences, mappings and objects' attributes, in order."""
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value):
-        value = [getattr(value, member.name) for member in dataclasses.fields(value)]
+    if id(value) in _within:
+        return []
+    return [tensor for item in _members(value) for tensor in tensors_in(item, (*_within, id(value)))]
+
+
+def _members(value: Any) -> Iterable[Any]:
     if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+        return value
+    if isinstance(value, Mapping):
+        return value.values()
+    if callable(value) or inspect.ismodule(value):
+        return ()
+    if is_dataclass(value):
+        return [getattr(value, member.name) for member in fields(value)]
+    return getattr(value, "__dict__", {}).values()
 
 
 def scores_in(output: Any) -> torch.Tensor | None:

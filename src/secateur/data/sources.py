@@ -1,7 +1,7 @@
 """From a DataLoader, a Dataset, a list of batches or a tensor to `Samples`."""
 
 import random
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Sized
 from itertools import islice
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from secateur.data.batch import Batch, batch_reader, tensors_in
+from secateur.data.batch import Batch, BatchReader, tensors_in
 from secateur.data.samples import Samples
 from secateur.errors import SecateurError
 
@@ -23,16 +23,16 @@ STREAM_BYTES = 1 << 30
 def as_samples(data: Any, model: nn.Module, name: str = "data") -> Samples:
     if isinstance(data, Samples):
         return data
-    samples = _samples(data, batch_reader(model), name)
+    samples = _samples(data, BatchReader(model), name)
     if not len(samples):
         raise SecateurError(f"{name} is empty")
     return samples
 
 
-def _samples(data: Any, read: Callable[[Any], Batch], name: str) -> Samples:
+def _samples(data: Any, read: BatchReader, name: str) -> Samples:
     if isinstance(data, np.ndarray):
         data = torch.from_numpy(data)
-    if isinstance(data, torch.Tensor | Mapping) or (isinstance(data, tuple) and _is_one_batch(data)):
+    if read.is_one_batch(data):
         return _from_batches([read(data)])
     if isinstance(data, list | tuple):
         return _from_batches([read(raw) for raw in data])
@@ -44,14 +44,10 @@ def _samples(data: Any, read: Callable[[Any], Batch], name: str) -> Samples:
         return _from_dataset(data, np.arange(len(data)), default_collate, read, None)
     if not isinstance(data, Iterable) or isinstance(data, str):
         raise SecateurError(
-            f"{name} must be a DataLoader, a Dataset, a list of batches or a tensor, not {type(data).__name__}"
+            f"{name} must be a DataLoader, a Dataset, a list of batches or a tensor, "
+            f"not {type(data).__name__}"
         )
     return _from_batches(_reservoir(map(read, data)))
-
-
-def _is_one_batch(parts: tuple[Any, ...]) -> bool:
-    """`(inputs, labels)`, as opposed to a tuple of like batches."""
-    return all(isinstance(x, torch.Tensor) for x in parts) and len({x.shape[1:] for x in parts}) > 1
 
 
 def _drawn_by(loader: DataLoader) -> np.ndarray:

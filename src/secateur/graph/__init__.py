@@ -1,4 +1,4 @@
-"""Which channels of a model must go together, found from a real forward pass, and the cut that removes them."""
+"""Which channels of a model must go together, found from a real pass, and the cut that removes them."""
 
 from secateur.graph.channels import Frozen, Graph, Group, Plan
 from secateur.graph.parts import Layer

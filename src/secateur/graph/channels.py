@@ -19,7 +19,7 @@ class Group:
     name: str
     units: np.ndarray
     cells: np.ndarray
-    """The cell of each channel. All cells must lose the same share, for a `chunk` or a grouped convolution."""
+    """Each channel's cell. All cells must lose the same share, for a `chunk` or a grouped convolution."""
 
     def __repr__(self) -> str:
         return f"Group({self.name}, {self.size} channels)"

@@ -9,13 +9,13 @@ from scipy.sparse.csgraph import connected_components
 
 from secateur.graph.channels import Frozen, Graph, Group
 from secateur.graph.linker import Linker
-from secateur.graph.parts import FIXED, Axis, Route, relabelled
+from secateur.graph.parts import FIXED, Axis, Layer, Route, relabelled
 
 
 def group_channels(
     linker: Linker, routes: list[Route], served: int, batch_size: int
 ) -> tuple[Graph, np.ndarray]:
-    """The graph, and the final unit of each provisional one. The first `served` routes run in eval mode."""
+    """The graph, and the final unit of each provisional one. It keeps the first `served` routes."""
     unit = _components(linker.count, linker.ties)
     layers = [layer for route in routes[:served] for layer in route.layers]
     reasons = _reasons(linker, unit, layers)
@@ -29,7 +29,7 @@ def group_channels(
     taken: Counter[str] = Counter()
     for layer in layers:
         for first in unit[layer.outputs]:
-            if reasons[first] is None and final[first] == FIXED:
+            if not reasons[first] and final[first] == FIXED:
                 members = np.flatnonzero(family == family[first])
                 final[members] = final.max() + 1 + np.arange(len(members))
                 taken[layer.name] += 1
@@ -50,17 +50,19 @@ def group_channels(
 
 def _components(count: int, pairs: Iterable[tuple[Axis, Axis]]) -> np.ndarray:
     left, right = (np.concatenate(side) for side in zip(([0], [0]), *pairs, strict=True))
-    return connected_components(coo_array((np.ones(len(left), bool), (left, right)), (count, count)), False)[
-        1
-    ]
+    links = coo_array((np.ones(len(left), bool), (left, right)), (count, count))
+    return connected_components(links, directed=False)[1]
 
 
-def _reasons(linker: Linker, unit: np.ndarray, layers: list) -> np.ndarray:
-    """Why each unit must stay, or None."""
+def _reasons(linker: Linker, unit: np.ndarray, layers: list[Layer]) -> np.ndarray:
+    """Why each unit must stay. That is empty for one that may go."""
     reasons = np.full(unit.max() + 1, "no layer produces them in eval mode", object)
     for layer in layers:
         if not layer.depthwise:
-            reasons[unit[layer.outputs]] = None
+            reasons[unit[layer.outputs]] = ""
+    stored = [axis.ravel() for axes in linker.tensors.values() for axis in axes if axis is not None]
+    unstored = np.setdiff1d(np.flatnonzero(reasons == ""), unit[np.concatenate([[FIXED], *stored])])
+    reasons[unstored] = "no parameter has a dimension for them"
     reasons[unit[FIXED]] = "they are joined to channels that cannot change"
     for axis, why in reversed(linker.frozen):
         reasons[unit[axis[axis != FIXED]]] = why
@@ -72,7 +74,7 @@ def _cells(linker: Linker, routes: list[Route], unit: np.ndarray, reasons: np.nd
     axes = {id(a): a for route in routes for axes in route.axes.values() for a in axes if a is not None}
     parts = [*axes.values(), *(part for parts, _ in linker.balanced for part in parts)]
     marks = np.random.default_rng(0).integers(1 << 63, size=len(parts), dtype=np.uint64)
-    signature = np.not_equal(reasons, None).astype(np.uint64)
+    signature = (reasons != "").astype(np.uint64)
     for part, mark in zip(parts, marks, strict=True):
         np.add.at(signature, unit[part.ravel()], mark)
     return np.unique(signature, return_inverse=True)[1]
@@ -82,7 +84,7 @@ def _freeze_unbalanceable(
     linker: Linker, unit: np.ndarray, cell: np.ndarray, family: np.ndarray, reasons: np.ndarray
 ) -> None:
     constraint = {family[unit[parts[0][0]]]: op for parts, op in reversed(linker.balanced)}
-    free = np.equal(reasons, None)
+    free = reasons == ""
     for index in np.unique(family[free]):
         members = np.flatnonzero(family == index)
         op, cells = constraint.get(index), np.unique(cell[members], return_inverse=True)[1]

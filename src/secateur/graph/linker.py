@@ -1,7 +1,7 @@
 """The notebook in which operator rules write down which channels go together."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -16,15 +16,21 @@ class Linker:
     op: Op
     index: int
 
-    def __init__(self, wrong_guesses: Counter[str]) -> None:
+    def __init__(self, tapes: Iterable[Tape], wrong_guesses: Counter[Hashable]) -> None:
         self.count = FIXED + 1
         self.tensors: dict[str, Axes] = {}
         self.ties: list[tuple[Axis, Axis]] = []
         self.frozen: list[tuple[Axis, str]] = []
         self.balanced: list[tuple[Sequence[Axis], str]] = []
         self.produced: set[int] = set()
-        self.open_guesses: set[str] = set()
+        self.open_guesses: dict[Op, Hashable] = {}
         self._wrong_guesses = wrong_guesses
+        self.uses: dict[str | None, list[Op]] = defaultdict(list)
+        """The operators that take each parameter or buffer."""
+        for tape in tapes:
+            for op in tape.ops:
+                for value in op.inputs:
+                    self.uses[tape.values[value].name].append(op)
 
     def begin(self, tape: Tape) -> Route:
         self.route = Route(tape)
@@ -95,16 +101,17 @@ class Linker:
     def spend(self, macs: float, axes: Axes) -> None:
         self.route.macs.append(Term(macs, axes, self.index))
 
-    def guess(self, options: int) -> int | None:
+    def guess(self, options: int, case: Hashable = None) -> int | None:
         """Which reading of this operator to try, or None once all have failed.
 
-        A tape shows the sizes that an operator got, but not how `forward` came by them. A trial cut tells.
+        A tape shows the sizes that an operator got, but not how `forward` came by them. A trial cut tells,
+        and the answer holds for every call from the same line that is the same `case`.
         """
-        tried = self._wrong_guesses[str(self.op)]
-        if tried >= options:
+        question = (str(self.op), case)
+        if self._wrong_guesses[question] >= options:
             return None
-        self.open_guesses.add(str(self.op))
-        return tried
+        self.open_guesses[self.op] = question
+        return self._wrong_guesses[question]
 
     def hard_coded(self, axes: Iterable[Axis | None]) -> None:
         self.freeze(axes, f"{self.op} hard-codes their number")

@@ -61,7 +61,7 @@ def _bake_parametrizations(module: Any) -> None:
             module.register_buffer(name, value)
 
 
-def _drop_loading_hooks(module: nn.Module) -> None:
+def _drop_loading_hooks(module: Any) -> None:
     """Weight and spectral norm leave hooks behind that expect their old keys, or stop pickling."""
     hooks = module._load_state_dict_pre_hooks
     for key in [key for key, hook in hooks.items() if hook.hook.__module__.startswith("torch.nn.utils.")]:

@@ -1,5 +1,6 @@
 """Record a real forward pass."""
 
+import random
 import sys
 import traceback
 import warnings
@@ -9,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -18,23 +20,34 @@ from secateur.data import Batch, tensors_in
 from secateur.graph.surgery import copy_of, named_tensors
 from secateur.graph.tape import Call, Op, Ref, Tape, Value, execute, operator_name, picked
 
+Swerve = tuple[int, Any] | None
+
 _OWN_FILES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
 _RANKINGS = {"topk", "sort", "max", "min"}
 _SIZED_BY_DATA = {"nonzero", "nonzero_numpy", "argwhere", "torchvision::nms", "_unique2"}
 
 
 def record(
-    model: nn.Module, batch: Batch, *, training: bool = False, script: Tape | None = None, flip: int = -1
+    model: nn.Module,
+    batch: Batch,
+    *,
+    training: bool = False,
+    script: Tape | None = None,
+    swerve: Swerve = None,
 ) -> Tape:
     """Run `model` and leave it as it was. An exception ends the tape, as its `failure`.
 
-    The pass repeats the decisions of `script`, and takes the other way at the branch at operator `flip`.
+    The pass repeats the decisions of `script`, except that `swerve` gives one operator another result.
     """
     shared = model.parameters() if training else named_tensors(model).values()
     twin = copy_of(model, {id(tensor): tensor for tensor in shared}).train(training)
+    for module in twin.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):  # it cannot train on a lone sample
+            module.training = False
     batch = batch.map_inputs(torch.clone)
-    recorder = _Recorder(twin, batch, script, flip)
+    recorder = _Recorder(twin, batch, script, swerve)
     tape = recorder.tape
+    tape.training = training
     try:
         with _repeatable(), recorder:
             output = batch.run(twin)
@@ -52,6 +65,9 @@ def record(
 def _repeatable() -> Iterator[None]:
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
+    chances = random.getstate(), np.random.get_state()
+    random.seed(0)
+    np.random.seed(0)
     try:
         # In inference mode the dispatcher shows `conv2d` and `linear` whole, not the kernels behind them.
         with (
@@ -59,18 +75,19 @@ def _repeatable() -> Iterator[None]:
             torch.inference_mode(),
             warnings.catch_warnings(action="ignore"),
         ):
-            torch.default_generator.manual_seed(0)
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
+        random.setstate(chances[0])
+        np.random.set_state(chances[1])
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, model: nn.Module, batch: Batch, script: Tape | None, flip: int) -> None:
+    def __init__(self, model: nn.Module, batch: Batch, script: Tape | None, swerve: Swerve) -> None:
         super().__init__()
         self.tape = Tape()
         self.running = ""
-        self._script, self._flip = script.ops if script else [], flip
+        self._script, self._swerve = script.ops if script else [], swerve
         self._numbers = WeakIdKeyDictionary()
         self._base: dict[int, int] = {}
         self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
@@ -92,6 +109,8 @@ class _Recorder(TorchDispatchMode):
         arguments = {arg.name: given for arg, given in zip(func._schema.arguments, args, strict=False)}
         arguments |= kwargs or {}
         name = operator_name(func)
+        if torch.Tag.nondeterministic_seeded in func.tags:  # a draw must not depend on earlier draws' sizes
+            torch.default_generator.manual_seed(len(self.tape.ops))
         self.running = f"{name} at "
         result = execute(func, arguments)
         self.running = ""
@@ -124,8 +143,8 @@ class _Recorder(TorchDispatchMode):
             or (op.name == "where" and len(arguments) == 1)
         )
         self.tape.dynamic |= steers
-        if index == self._flip:
-            return not result
+        if self._swerve and index == self._swerve[0]:
+            return self._swerve[1]
         if index >= len(self._script) or self._script[index].func is not op.func:
             return result
         scripted = self._script[index].decision
@@ -164,6 +183,9 @@ def _changes_nothing(name: str, arguments: dict[str, Any], result: Any) -> bool:
     """Python skips some of these calls, depending on sizes. Without them, a cut model's tape lines up."""
     if name == "slice":
         return result.shape == arguments["self"].shape
+    if name in ("to", "type_as"):
+        given = arguments["self"]
+        return (result.dtype, result.device) == (given.dtype, given.device) and not arguments.get("copy")
     return name in ("alias", "contiguous") or ("dropout" in name and arguments.get("train") is False)
 
 

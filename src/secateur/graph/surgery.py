@@ -84,16 +84,20 @@ def _narrowed(name: str, tensor: torch.Tensor, kept: dict[int, Indices]) -> torc
 
 
 def _update_sizes(before: nn.Module, after: Any) -> None:
-    """Keep true the attributes in which torch.nn's layers, and those modelled on them, repeat their shapes."""
+    """Update the attributes in which torch.nn's layers, and those modelled on them, repeat their shapes."""
     own = [*before.named_parameters(recurse=False), *before.named_buffers(recurse=False)]
     shapes = {name: (tensor.shape, getattr(after, name).shape) for name, tensor in own}
+    old: tuple[int, ...]
+    new: tuple[int, ...]
     old, new = shapes.get("weight") or shapes.get("running_mean") or ((), ())
     if old == new:
         return
     if len(old) > 2 and isinstance(groups := getattr(before, "groups", None), int):
-        after.groups = groups * new[0] // old[0] if old[1] == 1 and groups > 1 else groups
+        transposed = getattr(before, "transposed", False)
+        depthwise = groups > 1 and (old[1] == 1 or (transposed and old[0] == groups))
+        after.groups = groups * new[0] // old[0] if depthwise else groups
         sides = (old[0], new[0]), (old[1] * groups, new[1] * after.groups)
-        outputs, inputs = sides[::-1] if getattr(before, "transposed", False) else sides
+        outputs, inputs = sides[::-1] if transposed else sides
         sizes: dict[str, tuple[Any, Any]] = {"out_channels": outputs, "in_channels": inputs}
     elif len(old) == 2:
         rows, columns = zip(old, new, strict=True)

@@ -37,7 +37,7 @@ class Value:
         return self.dtype == torch.bool
 
 
-@dataclass
+@dataclass(eq=False)
 class Op:
     func: Any
     arguments: dict[str, Any]
@@ -87,6 +87,7 @@ class Tape:
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    training: bool = False
     dynamic: bool = False
     """Whether the data steered the pass. If so, the tape holds for its own batch alone."""
     failure: tuple[str, Exception] | None = None
@@ -105,6 +106,9 @@ class Tape:
             for value in op.inputs:
                 users[value].append(index)
         return users
+
+    def is_used(self, value: int) -> bool:
+        return bool(self.users.get(value)) or value in self.outputs
 
     @cached_property
     def maker(self) -> dict[int, int]:

@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 
 import numpy as np
 from torch import nn
@@ -12,24 +13,24 @@ from torch import nn
 from secateur.data import Batch
 from secateur.errors import SecateurError
 from secateur.graph.channels import Graph, Group, Plan
+from secateur.graph.exploring import explore
 from secateur.graph.grouping import group_channels
 from secateur.graph.linker import Linker
-from secateur.graph.parts import Route
+from secateur.graph.parts import Axes, Route
 from secateur.graph.record import record
-from secateur.graph.rules import link
-from secateur.graph.rules.indexing import taken_range
+from secateur.graph.rules import link, rule_for
+from secateur.graph.rules.elementwise import broadcast
+from secateur.graph.rules.indexing import split, take_range, taken_range
 from secateur.graph.surgery import apply_cut
 from secateur.graph.tape import Op, Tape
-
-MAX_BRANCHES = 16
 
 
 def trace(model: nn.Module, example: Batch, ignore: Collection[str] = ()) -> Graph:
     """The channel groups of `model`. The layers in the modules named by `ignore` keep their outputs."""
     tracer = _Tracer(model, example, ignore)
-    for seed in range(2):
-        while not tracer.survives_trial(seed):
-            tracer.link()
+    seeds = count()
+    while not all(tracer.survives_trial(next(seeds)) for _ in range(tracer.trials_needed())):
+        tracer.link()
     return tracer.graph
 
 
@@ -47,22 +48,20 @@ def verify(graph: Graph, plan: Plan, pruned: nn.Module, example: Batch) -> None:
 class _Fault:
     index: int
     place: str
+    sin: str = "hard-codes their number"
 
 
 class _Tracer:
     def __init__(self, model: nn.Module, example: Batch, ignore: Collection[str]) -> None:
         self.model, self.example, self.ignore = model, example, ignore
-        self.tapes = list(_eval_tapes(model, example))
-        self.served = len(self.tapes)
-        training = record(model, example, training=True)
-        if not training.failure:  # a detector needs targets to train
-            self.tapes.append(training)
-        self.wrong_guesses: Counter[str] = Counter()
+        served, others = explore(model, example)
+        self.tapes, self.served = [*served, *others], len(served)
+        self.wrong_guesses: Counter[Hashable] = Counter()
         self.culprits: list[tuple[tuple[str, int], np.ndarray, str]] = []
         self.link()
 
     def link(self) -> None:
-        self.linker = linker = Linker(self.wrong_guesses)
+        self.linker = linker = Linker(self.tapes, self.wrong_guesses)
         routes = [link(linker, tape) for tape in self.tapes]
         self._freeze_by_name(routes)
         self.graph, self.numbers = group_channels(linker, routes, self.served, self.example.size)
@@ -76,11 +75,22 @@ class _Tracer:
         for route in routes:
             for call in route.tape.calls:
                 if call.module in self.ignore:
-                    outputs = [layer.outputs for layer in route.layers if layer.op in call.ops]
-                    outputs += route.axes.get(call.output, []) if not outputs else []
+                    outputs: Axes = [layer.outputs for layer in route.layers if layer.op in call.ops]
+                    if not outputs and call.output is not None:
+                        outputs = route.axes[call.output]
                     self.linker.freeze(outputs, f"{call.module} is ignored")
             named = [x for x in route.layers if any(f"{x.weight}.".startswith(f"{n}.") for n in self.ignore)]
             self.linker.freeze([layer.outputs for layer in named], "the layer is ignored")
+
+    def trials_needed(self) -> int:
+        """A wrong guess at a slice's bounds can survive by chance, if the parts get like widths."""
+        parted = (
+            route.axes[op.inputs[0]][op["dim"]]
+            for route in self.routes
+            for op in route.tape.ops
+            if op in self.linker.open_guesses and rule_for(op) in (split, take_range)
+        )
+        return 8 if any(axis is not None and len(set(self.graph.owners[axis])) > 1 for axis in parted) else 2
 
     def survives_trial(self, seed: int) -> bool:
         """Cut every group. If that goes wrong, learn one thing from it."""
@@ -88,16 +98,16 @@ class _Tracer:
         for index in range(len(self.routes)):
             if fault := self._try(index, plan):
                 ops = self.tapes[index].ops
-                if fault.index < len(ops) and str(ops[fault.index]) in self.linker.open_guesses:
-                    self.wrong_guesses[str(ops[fault.index])] += 1
+                if fault.index < len(ops) and ops[fault.index] in self.linker.open_guesses:
+                    self.wrong_guesses[self.linker.open_guesses[ops[fault.index]]] += 1
                 else:
-                    self._freeze(self._culprit(index, plan, fault), f"{fault.place} hard-codes their number")
+                    self._freeze(self._culprit(index, plan, fault), f"{fault.place} {fault.sin}")
                 return False
         return True
 
     def _try(self, index: int, plan: Plan) -> _Fault | None:
         cut = apply_cut(self.model, self.graph.cut(plan), share_uncut=True)
-        tape = record(cut, self.example, training=index >= self.served, script=self.tapes[index])
+        tape = record(cut, self.example, training=self.tapes[index].training, script=self.tapes[index])
         return _first_fault(self.routes[index], self.graph.survivors(plan), tape)
 
     def _culprit(self, index: int, plan: Plan, fault: _Fault) -> Group:
@@ -113,43 +123,21 @@ class _Tracer:
         )
         suspects = list(dict.fromkeys([*recent, *plan]))
 
-        def fails(count: int) -> bool:
-            found = self._try(index, {group: plan[group] for group in suspects[:count]})
+        def fails(first: int) -> bool:
+            found = self._try(index, {group: plan[group] for group in suspects[:first]})
             return found is not None and found.index <= fault.index
 
         if not suspects or fails(0):
             raise SecateurError(f"the model does not run the same way twice: see {fault.place}")
-        bound = next(count for count in (1, 4, len(suspects)) if count >= len(suspects) or fails(count))
+        bound = next(n for n in (1, 4, len(suspects)) if n >= len(suspects) or fails(n))
         return suspects[bisect_left(range(1, min(bound, len(suspects))), True, key=fails)]
 
     def _freeze(self, group: Group, why: str) -> None:
-        """Provisional units change from one linking to the next, so name the group by a tensor that has it."""
+        """Provisional units change with each linking, so name the group by a tensor that has it."""
         for name, axes in self.graph.tensors.items():
             for dim, axis in enumerate(axes):
                 if axis is not None and len(indices := np.flatnonzero(group.positions(axis) >= 0)):
                     self.culprits.append(((name, dim), indices, why))
-
-
-def _eval_tapes(model: nn.Module, example: Batch) -> Iterator[Tape]:
-    """The example's own way, and each other branch that reaches more weights."""
-    main = record(model, example)
-    if main.failure:
-        place, error = main.failure
-        cause = str(error).strip().partition("\n")[0]
-        raise SecateurError(f"the model does not run on this data: {place}: {cause}") from error
-    yield main
-    unseen = {name for name, _ in model.named_parameters()} - {value.name for value in main.values}
-    pending, tried = [(main, 0)], 0
-    for tape, start in pending:
-        for index in range(start, len(tape.ops)):
-            if unseen and tried < MAX_BRANCHES and isinstance(tape.ops[index].decision, bool):
-                tried += 1
-                other = record(model, example, script=tape, flip=index)
-                if not other.failure:
-                    pending.append((other, index + 1))
-                    if reached := unseen & {value.name for value in other.values}:
-                        unseen -= reached
-                        yield other
 
 
 def _trial_plan(groups: list[Group], seed: int) -> Plan:
@@ -167,9 +155,21 @@ def _first_fault(route: Route, stays: np.ndarray, tape: Tape) -> _Fault | None:
             return _Fault(index, tape.failure[0])
         if index == len(tape.ops) or not as_predicted(op, tape.ops[index]):
             return _Fault(index, str(op))
-    if tape.failure or len(tape.ops) > len(expected.ops):
+        if _scalars(expected, op) != _scalars(tape, tape.ops[index]):
+            return _Fault(index, str(op), "computes with their number")
+    if not expected.failure and (tape.failure or len(tape.ops) > len(expected.ops)):
         return _Fault(len(expected.ops), tape.failure[0] if tape.failure else str(tape.ops[-1]))
     return None
+
+
+def _scalars(tape: Tape, op: Op) -> list[str]:
+    """Plain operands. One that follows a width, as in `x / sqrt(x.shape[1])`, would rescale what stays."""
+    kinds = (int, float) if rule_for(op) is broadcast else (float,)
+    constants = (tape.values[value].constant for value in op.inputs if not tape.values[value].name)
+    return [
+        *(repr(given) for given in op.arguments.values() if type(given) in kinds),
+        *(repr(tensor.item()) for tensor in constants if tensor is not None and tensor.numel() == 1),
+    ]
 
 
 def _as_predicted(route: Route, stays: np.ndarray, tape: Tape, expected: Op, actual: Op) -> bool:

@@ -1,6 +1,7 @@
 """One table of how channels pass through operators. An operator that is not in it freezes its channels."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -25,13 +26,15 @@ _TABLE: dict[Rule, str] = {
     elementwise.broadcast: """
         add sub mul div rsub multiply divide true_divide floor_divide pow square clip clamp where masked_fill
         relu relu6 leaky_relu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid softplus log_sigmoid
-        rrelu threshold hardshrink softshrink copy fill zero __and__ __or__ __iand__ __ior__""",
+        rrelu threshold hardshrink softshrink copy fill zero bernoulli normal
+        __and__ __or__ __iand__ __ior__""",
     elementwise.like_first: """
-        to _to_copy type_as detach clone lift_fresh dropout feature_dropout alpha_dropout bernoulli uniform
-        normal zeros_like ones_like full_like empty_like rand_like randn_like""",
+        to _to_copy type_as detach clone lift_fresh dropout feature_dropout alpha_dropout uniform
+        zeros_like ones_like full_like empty_like rand_like randn_like""",
     elementwise.factory: "zeros ones full empty rand randn new_zeros new_ones new_full new_empty",
     elementwise.ignore: "item is_nonzero _local_scalar_dense equal allclose _assert_async",
-    elementwise.reduction: "mean sum var std var_mean std_mean amax amin max min norm linalg_vector_norm",
+    elementwise.reduction: """
+        mean sum var std var_mean std_mean amax amin max min norm linalg_vector_norm""",
     elementwise.along: "softmax _softmax log_softmax cumsum flip roll",
     elementwise.spatial: """
         max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d
@@ -45,6 +48,7 @@ _TABLE: dict[Rule, str] = {
     shapes.permute: "permute transpose t movedim moveaxis swapaxes swapdims numpy_T mT",
     shapes.expand: "expand expand_as broadcast_to",
     shapes.repeat: "repeat tile",
+    shapes.repeat_each: "repeat_interleave",
     shapes.pixel_shuffle: "pixel_shuffle",
     shapes.pixel_unshuffle: "pixel_unshuffle",
     shapes.channel_shuffle: "channel_shuffle",
@@ -53,6 +57,8 @@ _TABLE: dict[Rule, str] = {
     indexing.concatenate: "cat concat concatenate",
     indexing.stack: "stack",
     indexing.split: "chunk split split_with_sizes tensor_split",
+    indexing.gate: "glu",
+    indexing.take_listed: "index_select",
     indexing.take_range: "slice narrow",
     indexing.take_one: "select unbind",
     indexing.take_many: "index",
@@ -62,12 +68,24 @@ _TABLE: dict[Rule, str] = {
 RULES = {name: rule for rule, names in _TABLE.items() for name in names.split()}
 
 
+def rule_for(op: Op) -> Rule:
+    default = elementwise.broadcast if torch.Tag.pointwise in op.func.tags else elementwise.unknown
+    return RULES.get(op.name, default)
+
+
 def link(linker: Linker, tape: Tape) -> Route:
     route = linker.begin(tape)
     for linker.index, linker.op in enumerate(tape.ops):
-        op = linker.op
-        default = elementwise.broadcast if torch.Tag.pointwise in op.func.tags else elementwise.unknown
-        RULES.get(op.name, default)(linker, op)
+        rule_for(linker.op)(linker, linker.op)
     for value in tape.outputs:
         linker.freeze(linker[value], "they are outputs of the model")
+    for op in filter(partial(_is_dead_end, tape), tape.ops):
+        linker.freeze(linker[op.outputs[0]], f"no operator takes the result of {op}")
     return route
+
+
+def _is_dead_end(tape: Tape, op: Op) -> bool:
+    """Its result may have left by a way that a tape does not show: `numpy`, `tolist` or an attribute."""
+    if len(op.outputs) != 1 or op.func._schema.is_mutable:
+        return False
+    return tape.values[op.outputs[0]].live and not tape.is_used(op.outputs[0])

@@ -17,9 +17,9 @@ def ignore(linker: Linker, op: Op) -> None:
 
 
 def broadcast(linker: Linker, op: Op) -> None:
-    shape = linker.shape(op.outputs[0])
     if op.name == "where" and len(op.arguments) == 1:
         return unknown(linker, op)
+    shape = linker.shape(op.outputs[0])
     return linker.emit(aligned(linker, shape, [(linker[v], linker.shape(v)) for v in op.inputs]))
 
 
@@ -46,7 +46,7 @@ def reduction(linker: Linker, op: Op) -> None:
         return broadcast(linker, op)
     axes = linker[op.inputs[0]]
     reduced = _dims(op["dim"], len(axes))
-    if len(op.outputs) == 2 and op.name in ("max", "min") and linker.route.tape.users[op.outputs[1]]:
+    if len(op.outputs) == 2 and op.name in ("max", "min") and linker.route.tape.is_used(op.outputs[1]):
         linker.freeze(axes[dim] for dim in reduced)  # the indices would mean other channels
     for dim in reduced:
         linker.read(op.inputs[0], dim)

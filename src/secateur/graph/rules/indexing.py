@@ -7,6 +7,9 @@ from secateur.graph.parts import FIXED, Axes, Axis
 from secateur.graph.rules.elementwise import aligned, unknown
 from secateur.graph.tape import Op
 
+# How `forward` may have come by the bounds of a split or a slice, the least restrictive first.
+_BOUNDS = ("the parts' own widths", "fractions", "from the start", "from the end")
+
 
 def concatenate(linker: Linker, op: Op) -> None:
     rank = len(linker.shape(op.outputs[0]))
@@ -30,15 +33,21 @@ def split(linker: Linker, op: Op) -> None:
         return linker.emit(axes)
     parts = np.split(units, np.cumsum([linker.shape(value)[dim] for value in op.outputs[:-1]], dtype=int))
     listed = op["split_sizes"] or op["indices"] or isinstance(op["split_size"], list)
-    readings = ["free", "equal", "last free"] if listed else ["equal"]
-    guess = linker.guess(len(readings))
-    if guess is None:
-        linker.hard_coded([units])
-    elif readings[guess] == "equal":
-        linker.balance(parts)
-    elif readings[guess] == "last free":
-        linker.hard_coded(parts[:-1])
+    _guess_bounds(linker, parts, _BOUNDS if listed else ("fractions",))
     return linker.emit(*(_with(linker, axes, dim, part) for part in parts))
+
+
+def gate(linker: Linker, op: Op) -> None:
+    axes, dim = linker[op.inputs[0]], op["dim"]
+    units = linker.tie_across(linker.units(op.inputs[0], dim).reshape(2, -1), 1)
+    linker.emit(_with(linker, axes, dim, units))
+
+
+def take_listed(linker: Linker, op: Op) -> None:
+    axes = linker[op["self"]]
+    linker.freeze([axes[op["dim"]], *linker[op["index"]]])
+    axes[op["dim"]] = None
+    linker.emit(axes)
 
 
 def take_range(linker: Linker, op: Op) -> None:
@@ -47,14 +56,22 @@ def take_range(linker: Linker, op: Op) -> None:
         return linker.emit(axes)
     taken = taken_range(op, len(units))
     before, inside, after = np.split(units, [taken.start, max(taken.start, taken.stop)])
-    guess = linker.guess(3) if taken.step == 1 else None
-    if guess is None:
-        linker.hard_coded([units])
-    elif guess == 1:  # the bounds are fractions of the width
-        linker.balance(part for part in (before, inside, after) if len(part))
-    elif guess == 2:  # the bounds are constants, so only what lies past them is free
-        linker.hard_coded([before, inside] if len(after) else [before])
+    _guess_bounds(linker, [before, inside, after], _BOUNDS if taken.step == 1 else ())
     return linker.emit(_with(linker, axes, dim, inside[:: taken.step]))
+
+
+def _guess_bounds(linker: Linker, parts: list[Axis], readings: tuple[str, ...]) -> None:
+    parts = [part for part in parts if len(part)]
+    guess = linker.guess(len(readings))
+    match None if guess is None else readings[guess]:
+        case "fractions":
+            linker.balance(parts)
+        case "from the start":
+            linker.hard_coded(parts[:-1])
+        case "from the end":
+            linker.hard_coded(parts[1:])
+        case None:
+            linker.hard_coded(parts)
 
 
 def taken_range(op: Op, size: int) -> range:
@@ -101,7 +118,8 @@ def _unindexed(linker: Linker, op: Op) -> tuple[Axes, Axes] | None:
     axes, indices = linker[op["self"]], op["indices"]
     places = [place for place, index in enumerate(indices) if index is not None]
     if places[-1] - places[0] >= len(places):  # scattered indices move their dimensions to the front
-        return unknown(linker, op)
+        unknown(linker, op)
+        return None
     values = [linker.route.tape.values[indices[place].value] for place in places]
     stop = places[0] + sum(len(value.shape) if value.is_mask else 1 for value in values)
     linker.freeze([*axes[places[0] : stop], *(axis for p in places for axis in linker[indices[p].value])])

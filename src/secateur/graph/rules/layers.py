@@ -1,6 +1,7 @@
 """Operators with weights, and products of tensors."""
 
 from math import prod
+from string import digits
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,8 @@ def convolution(linker: Linker, op: Op) -> None:
     shape, axes = linker.shape(weight), linker[x]
     dim = 1 - len(shape)
     macs = prod(linker.shape(x if transposed else result)) * prod(shape[1:])
-    depthwise = groups > 1 and shape[1] == 1
-    name = linker.route.tape.values[weight].name
-    if linker.is_live(weight) or (groups > 1 and not depthwise and not name):
+    depthwise = groups > 1 and (shape[1] == 1 or (transposed and shape[0] == groups))
+    if linker.is_live(weight):
         linker.spend(macs, [])
         return unknown(linker, op)
     linker.freeze([*axes[dim + 1 :], *linker[weight][2:]])
@@ -27,12 +27,13 @@ def convolution(linker: Linker, op: Op) -> None:
     if depthwise:
         per_group = linker.tie_across(filters.reshape(groups, -1), 0)
         linker.tie(inputs, filters if transposed else per_group)
-        outputs = per_group if transposed else filters
+        linker.freeze([linker[weight][1]])
+        outputs = per_group.repeat(shape[1]) if transposed else filters
     else:
         columns = linker.units(weight, 1) if groups == 1 else _grouped_columns(linker, weight, groups)
         consumed, outputs = (filters, columns) if transposed else (columns, filters)
         linker.tie(inputs, consumed)
-    linker.spend(macs, [filters] if depthwise else [inputs, outputs])
+    linker.spend(macs, [*axes[:dim], *([filters] if depthwise else [inputs, outputs])])
     _add_layer(
         linker, x, weight, op["bias"], outputs, dim, groups=groups, transposed=transposed, depthwise=depthwise
     )
@@ -40,13 +41,19 @@ def convolution(linker: Linker, op: Op) -> None:
 
 
 def _grouped_columns(linker: Linker, weight: int, groups: int) -> Axis:
-    """Dimension 1 of a grouped weight means other channels in each group, so its axis has a row for each."""
+    """Dimension 1 of a grouped weight means other channels in each group, so its axis has a row for each.
+
+    No other rule reads such an axis. If other operators touch the weight, all groups keep the same columns.
+    """
+    linker.balance(linker.units(weight, 0).reshape(groups, -1))
+    name = linker.route.tape.values[weight].name
+    if not name or any(use["groups"] != groups for use in linker.uses[name]):
+        return np.tile(linker.units(weight, 1), groups)
     stored, columns = linker.route.axes[weight], linker.shape(weight)[1]
     table = stored[1]
     if table is None or table.ndim == 1:
         table = stored[1] = np.stack([np.asarray(linker.fresh(columns)) for _ in range(groups)])
     linker.balance(table)
-    linker.balance(linker.units(weight, 0).reshape(groups, -1))
     return table.ravel()
 
 
@@ -104,11 +111,12 @@ def matmul(linker: Linker, op: Op) -> None:
 
 def einsum(linker: Linker, op: Op) -> None:
     given, arrow, wanted = op["equation"].replace(" ", "").partition("->")
-    if not arrow or "." in given:
+    if not arrow:
         return unknown(linker, op)
+    wanted = _spelt_out(wanted, len(linker.shape(op.outputs[0])))
     places: dict[str, list[tuple[int, int]]] = {}
     for value, letters in zip(op.inputs, given.split(","), strict=True):
-        for dim, letter in enumerate(letters):
+        for dim, letter in enumerate(_spelt_out(letters, len(linker.shape(value)))):
             if linker.shape(value)[dim] != 1:
                 places.setdefault(letter, []).append((value, dim))
     axes = {letter: linker.tie(*(linker[v][dim] for v, dim in found)) for letter, found in places.items()}
@@ -118,6 +126,11 @@ def einsum(linker: Linker, op: Op) -> None:
     if summed and len(op.inputs) == 2:
         linker.spend(prod(linker.shape(v)[dim] for (v, dim), *_ in places.values()), list(axes.values()))
     return linker.emit([axes.get(letter) for letter in wanted])
+
+
+def _spelt_out(letters: str, rank: int) -> str:
+    """Digits for the dimensions that an ellipsis stands for, counted from the last."""
+    return letters.replace("...", digits[: rank - len(letters) + 3][::-1])
 
 
 def attention(linker: Linker, op: Op) -> None:

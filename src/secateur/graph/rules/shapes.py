@@ -21,7 +21,7 @@ def reshape(linker: Linker, op: Op) -> None:
     before, after = ([size or _EMPTY for size in linker.shape(v)] for v in (op.inputs[0], op.outputs[0]))
     if prod(before) != prod(after):
         return unknown(linker, op)
-    free = _inferred_dim(op)
+    free = _inferred_dim(op, len(before))
     blocks = []
     for merged, split in _matching_dims(before, after):
         if (flat := _flattened(linker, [axes[d] for d in merged], [before[d] for d in merged])) is not None:
@@ -31,7 +31,8 @@ def reshape(linker: Linker, op: Op) -> None:
             )
     result: Axes = [None] * len(after)
     sized = op.name not in ("flatten", "squeeze", "unsqueeze")
-    guess = linker.guess(max(len(split) for _, split, _ in blocks)) if blocks and sized else 0
+    choices = tuple(tuple(split[dim] for dim in carriers) for _, split, carriers in blocks)
+    guess = linker.guess(max(map(len, choices)), choices) if blocks and sized else 0
     for units, split, carriers in blocks:
         if guess is None:
             linker.hard_coded([units])
@@ -41,9 +42,9 @@ def reshape(linker: Linker, op: Op) -> None:
     return linker.emit(_matched(linker, op, result))
 
 
-def _inferred_dim(op: Op) -> int | None:
+def _inferred_dim(op: Op, rank: int) -> int | None:
     sizes = op["size"] or op["shape"] or op["sizes"] or []
-    return sizes.index(-1) + max(op["dim"] or 0, 0) if -1 in sizes else None
+    return sizes.index(-1) + (op["dim"] % rank if op["dim"] else 0) if -1 in sizes else None
 
 
 def _matching_dims(before: list[int], after: list[int]) -> Iterator[tuple[list[int], list[int]]]:
@@ -111,6 +112,15 @@ def repeat(linker: Linker, op: Op) -> None:
             for axis, old, new in zip(axes, before, after, strict=True)
         ]
     )
+
+
+def repeat_each(linker: Linker, op: Op) -> None:
+    if op["dim"] is None or len(op.inputs) > 1:
+        return unknown(linker, op)
+    axes = linker[op["self"]]
+    if (units := axes[op["dim"]]) is not None:
+        axes[op["dim"]] = units.repeat(op["repeats"])
+    return linker.emit(axes)
 
 
 def _with_leading_dims(linker: Linker, op: Op) -> tuple[Axes, tuple[int, ...], tuple[int, ...]]:

@@ -1,0 +1,147 @@
+"""Checks that a graph is right, each against the model's own `forward`.
+
+Each gives the largest relative error, over the model's outputs and those of its convolutions and linear
+layers. A wrong tie makes that about 1, and rounding about 1e-6.
+"""
+
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from secateur.data import tensors_in
+from secateur.graph import Cut, apply_cut
+from secateur.graph.record import record
+from secateur.graph.replay import Program, Run
+from secateur.graph.surgery import copy_of, named_tensors
+
+TOLERANCE = 2e-3
+LAYERS = nn.modules.conv._ConvNd | nn.Linear
+
+
+def enlivened(model):
+    """A copy in which no two channels are alike. Fresh norms and layer scales would hide a mix-up."""
+    model = copy_of(model).eval()
+    for name, tensor in named_tensors(model).items():
+        learnt = isinstance(tensor, nn.Parameter) or "running_" in name
+        if learnt and tensor.is_floating_point() and tensor.numel() > 1 and tensor.min() == tensor.max():
+            level = tensor.detach().flatten()[0].item()
+            tensor.data = level + torch.empty_like(tensor).uniform_(-0.2, 0.2)
+    return model
+
+
+@contextmanager
+def flop_counter():
+    """PyTorch's own count, which sees attention on a CPU only if it is not fused."""
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        yield counter
+
+
+def random_plan(groups, seed=0):
+    chance = np.random.default_rng(seed)
+    return {g: g.best(chance.random(g.size), int(chance.choice(g.widths()[1:]))) for g in groups}
+
+
+def zeroing_error(model, graph, batch, seed=0):
+    """The cut model must equal the full one with the lost channels' outgoing weights zeroed.
+
+    That holds for the groups that only layers read, so those are the ones cut.
+    """
+    mixed = {
+        group
+        for route in graph.routes
+        for reader in route.readers
+        if not any(layer.op == reader.op and layer.direct for layer in route.layers)
+        for group in graph.groups_on(reader.units)
+    }
+    plan = random_plan([group for group in graph.groups if group not in mixed], seed)
+    stays, zeroed = graph.survivors(plan), copy_of(model)
+    weights = named_tensors(zeroed)
+    for layer in (layer for route in graph.routes for layer in route.layers):
+        if layer.direct and not layer.depthwise:
+            lost = torch.from_numpy(~stays[layer.inputs]).view(layer.groups, -1)
+            blocks = weights[layer.weight].detach().unflatten(0, (layer.groups, -1))
+            (blocks if layer.transposed else blocks.transpose(1, 2))[lost] = 0
+    return _error_of_cut(zeroed, model, graph.cut(plan), graph, batch)
+
+
+def shuffling_error(model, graph, batch, seed=0):
+    """Channels that the graph calls interchangeable can trade places. This holds across norms too."""
+    chance, swap = np.random.default_rng(seed), np.arange(len(graph.owners))
+    for group in graph.groups:
+        for cell in np.unique(group.cells):
+            units = group.units[group.cells == cell]
+            swap[units] = chance.permutation(units)
+
+    def order(axis):
+        if axis.ndim == 2:
+            return [order(row) for row in axis]
+        indices = np.empty(len(axis), int)
+        indices[np.argsort(swap[axis], kind="stable")] = np.argsort(axis, kind="stable")
+        return indices.tolist()
+
+    tensors = {
+        name: {dim: order(axis) for dim, axis in enumerate(axes) if axis is not None}
+        for name, axes in graph.tensors.items()
+    }
+    return _error_of_cut(model, model, Cut(tensors), graph, batch)
+
+
+def replay_error(model, batch):
+    """A tape must give what `forward` gives. Unless the data steers it, that holds for other data too."""
+    tape = record(model, batch)
+    if not tape.dynamic:
+        batch = batch.map_inputs(lambda x: x.flip(0))
+    with torch.no_grad():
+        run = Run(Program(tape), batch)
+        run.until(None)
+        expected = tensors_in(batch.map_inputs(torch.clone).run(copy_of(model)))
+    return max(map(relative_error, expected, [run[value] for value in tape.outputs]))
+
+
+def relative_error(expected, actual):
+    if expected.shape != actual.shape or not expected.isfinite().equal(actual.isfinite()):
+        return float("inf")
+    expected, actual = (x.detach().double().nan_to_num(0, 0, 0) for x in (expected, actual))
+    return float((expected - actual).norm() / (expected.norm() + 1e-30))
+
+
+def _error_of_cut(reference, model, cut, graph, batch):
+    expected = _activations(reference, graph, batch)
+    actual = _activations(apply_cut(model, cut, share_uncut=True), graph, batch)
+    errors = []
+    for (name, full), (_, part) in zip(expected, actual, strict=True):
+        if name:
+            layer = model.get_submodule(name)
+            if (
+                getattr(layer, "transposed", False)
+                or f"{name}.weight" not in graph.tensors
+                or len(layer.weight) == 1
+            ):
+                continue
+            if kept := cut.tensors.get(f"{name}.weight", {}).get(0):
+                full = full.index_select(1 - layer.weight.ndim, torch.tensor(kept))
+        errors.append(relative_error(full, part))
+    return max(errors)
+
+
+def _activations(model, graph, batch):
+    found = []
+
+    def watch(name, module):
+        return module.register_forward_hook(
+            lambda *call: found.extend((name, x) for x in tensors_in(call[2]))
+        )
+
+    hooks = [watch(name, x) for name, x in model.named_modules() if not name or isinstance(x, LAYERS)]
+    if graph.route.tape.dynamic:  # rounding must not change which boxes a detector keeps
+        assert not record(model, batch, script=graph.route.tape).failure
+    else:
+        with torch.no_grad():
+            batch.map_inputs(torch.clone).run(copy_of(model, {id(x): x for x in model.parameters()}))
+    for hook in hooks:
+        hook.remove()
+    return found

@@ -1,0 +1,64 @@
+"""Record the ways that a model can take, beyond the one that an example shows."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from secateur.data import Batch
+from secateur.errors import SecateurError
+from secateur.graph.record import record
+from secateur.graph.tape import Tape
+
+log = logging.getLogger(__name__)
+
+MAX_BRANCHES = 16
+
+
+def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
+    """The eval-mode tapes that between them show each layer, and further ones that a cut must not break."""
+    main = record(model, example)
+    if main.failure:
+        place, error = main.failure
+        cause = str(error).strip().partition("\n")[0]
+        raise SecateurError(f"the model does not run on this data: {place}: {cause}") from error
+    unseen = {name for name, _ in model.named_parameters()} - _weights(main)
+    served, others = [main], []
+    for tape in _branches(model, example, main, unseen):
+        (served if unseen & _weights(tape) else others).append(tape)
+        unseen -= _weights(tape)
+    training = record(model, example, training=True)
+    # Without targets a pass may fail at its loss, and still have run a head on the way.
+    if unseen & _weights(training) or not training.failure:
+        others.append(training)
+    if unseen := unseen - _weights(training):
+        log.warning("no pass reaches %s; any layer that is not reached keeps its size", min(unseen))
+    return served, others
+
+
+def _weights(tape: Tape) -> set[str]:
+    return {value.name for value in tape.values if value.name}
+
+
+def _branches(model: nn.Module, example: Batch, main: Tape, unseen: set[str]) -> Iterator[Tape]:
+    """Change one decision at a time, the earliest first. The caller keeps `unseen` up to date."""
+    found, tried = [(main, 0)], 0
+    for tape, start in found:
+        for index, op in enumerate(tape.ops[start:], start):
+            for decision in _alternatives(op.decision, bool(unseen)):
+                if (tried := tried + 1) > MAX_BRANCHES:
+                    return
+                other = record(model, example, script=tape, swerve=(index, decision))
+                if not other.failure and all(other.outline != known.outline for known, _ in found):
+                    found.append((other, index + 1))
+                    yield other
+
+
+def _alternatives(decision: Any, searching: bool) -> list[Any]:
+    """Python may compare a number or index with it, unseen. So try others, if some layer is still missing."""
+    if isinstance(decision, bool):
+        return [not decision]
+    if isinstance(decision, int) and searching:
+        return [number for number in range(8) if number != decision]
+    return [-100.0, 100.0] if isinstance(decision, float) and searching else []

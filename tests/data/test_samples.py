@@ -1,0 +1,157 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+
+from secateur import SecateurError
+from secateur.data import as_samples, scores_in, sources, tensors_in
+
+X, Y = torch.arange(60.0).view(10, 3, 2), torch.arange(10)
+PAIRS = TensorDataset(X, Y)
+
+
+class Single(nn.Module):
+    def forward(self, x, mask=None): ...
+
+
+class Double(nn.Module):
+    def forward(self, left, right): ...
+
+
+class Detector(nn.Module):
+    def forward(self, images: list[torch.Tensor], targets=None): ...
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
+def everything(data, model=None):
+    samples = as_samples(data, model or Single())
+    return samples.fetch(slice(None))
+
+
+LABELLED = {
+    "loader": lambda: DataLoader(PAIRS, batch_size=10),
+    "shuffling loader": lambda: DataLoader(PAIRS, batch_size=4, shuffle=True, drop_last=True),
+    "loader with a batch sampler": lambda: DataLoader(PAIRS, batch_sampler=[range(4), range(4, 10)]),
+    "dataset": lambda: PAIRS,
+    "subset": lambda: Subset(PAIRS, range(10)),
+    "iterable dataset": Stream,
+    "loader of an iterable dataset": lambda: DataLoader(Stream(), batch_size=3),
+    "list of batches": lambda: list(zip(X.split(4), Y.split(4), strict=True)),
+    "generator": lambda: zip(X.split(4), Y.split(4), strict=True),
+    "one batch as a tuple": lambda: (X, Y),
+    "one batch from a loader": lambda: next(iter(DataLoader(PAIRS, batch_size=10))),
+    "mapping": lambda: {"x": X, "labels": Y},
+    "mappings": lambda: [{"x": x, "label": y} for x, y in zip(X.split(4), Y.split(4), strict=True)],
+}
+UNLABELLED = {
+    "tensor": lambda: X,
+    "array": X.numpy,
+    "list of tensors": lambda: list(X.split(4)),
+    "tuple of tensors": lambda: X.split(4),
+    "dataset": lambda: TensorDataset(X),
+    "loader of a tensor": lambda: DataLoader(X, batch_size=4),
+}
+
+
+@pytest.mark.parametrize("form", LABELLED)
+def test_labelled_data(form):
+    batch = everything(LABELLED[form]())
+    assert torch.equal(*batch.inputs, X)
+    assert torch.equal(batch.target, Y)
+
+
+@pytest.mark.parametrize("form", UNLABELLED)
+def test_unlabelled_data(form):
+    batch = everything(UNLABELLED[form]())
+    assert torch.equal(*batch.inputs, X)
+    assert batch.target is None
+
+
+def test_a_sampler_keeps_a_loader_to_its_split():
+    loader = DataLoader(PAIRS, batch_size=4, sampler=SubsetRandomSampler([7, 2, 5]))
+    assert everything(loader).target.tolist() == [2, 5, 7]
+
+
+def test_shuffling_keeps_inputs_with_their_labels():
+    batches = list(as_samples(PAIRS, Single()).shuffled(0).batches(4))
+    labels = torch.cat([batch.target for batch in batches])
+    assert [batch.size for batch in batches] == [4, 4, 2]
+    assert sorted(labels.tolist()) == Y.tolist() != labels.tolist()
+    assert torch.equal(torch.cat([batch.args[0] for batch in batches]), X[labels])
+
+
+@pytest.mark.parametrize("data", [(X, -X, Y), [(X, -X, Y)], [((X, -X), Y)], TensorDataset(X, -X, Y)])
+def test_the_signature_tells_a_second_input_from_a_label(data):
+    batch = everything(data, Double())
+    assert torch.equal(batch.args[1], -X)
+    assert torch.equal(batch.target, Y)
+
+
+def test_a_mapping_may_itself_be_the_input():
+    (given,) = everything([{"rgb": X, "depth": -X}]).args
+    assert torch.equal(given["depth"], -X)
+
+
+def test_a_detectors_batches_stay_whole():
+    pictures, boxes = (
+        [torch.rand(3, 4, 4), torch.rand(3, 5, 6)],
+        [{"boxes": torch.rand(n, 4)} for n in (1, 3)],
+    )
+    (batch,) = as_samples([(pictures, boxes)], Detector()).batches(8)
+    assert (batch.size, batch.target) == (2, boxes)
+    assert as_samples(pictures, Detector()).example().size == 2
+
+
+def test_batches_of_several_sizes_are_not_mixed():
+    samples = as_samples([torch.rand(2, 3, 4), torch.rand(3, 3, 5)], Single())
+    assert [batch.args[0].shape for batch in samples.batches(8)] == [(2, 3, 4), (3, 3, 5)]
+
+
+def test_an_endless_stream_is_sampled_in_bounded_memory(monkeypatch):
+    monkeypatch.setattr(sources, "STREAM_SAMPLES", 1000)
+    monkeypatch.setattr(sources, "STREAM_BYTES", 80)
+    kept = everything(torch.full((1, 1), float(n)) for n in itertools.count()).args[0]
+    assert len(kept) == 20
+    assert 500 < kept.max() < 1000
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        ([], "data is empty"),
+        (X[:0], "data is empty"),
+        ("folder", "must be a DataLoader"),
+        (None, "must be a DataLoader"),
+        (["text"], "a batch must be"),
+        ({"x": "text"}, "holds no tensor"),
+        (torch.tensor(1.0), "holds no tensor"),
+        (X * np.nan, "NaN or infinity"),
+        (Subset([torch.rand(2), torch.rand(3)], [0, 1]), "do not stack"),
+    ],
+)
+def test_bad_data_names_the_cause(data, cause):
+    with pytest.raises(SecateurError, match=cause):
+        everything(data)
+
+
+def test_tensors_are_found_in_objects_that_refer_to_themselves():
+    class Output:
+        pass
+
+    output = Output()
+    vars(output).update(scores=X, itself=output, model=nn.Linear(2, 2), more=[{"labels": Y}])
+    assert list(map(id, tensors_in(output))) == [id(X), id(Y)]
+
+
+def test_only_a_classifier_has_scores():
+    table = X[:, 0]
+    assert scores_in({"logits": table, "features": X}) is table
+    assert scores_in(X) is None
+    assert scores_in([{"boxes": table}]) is None
