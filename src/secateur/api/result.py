@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from secateur import storage
-from secateur.report import pages, tables
+from secateur.report import tables
 from secateur.report.table import Table, Tabulated
 
 
@@ -19,6 +19,8 @@ class Result(Tabulated):
 
     def save(self, folder: str | Path, *, force: bool = False) -> None:
         """Write the weights, the plan and the reports, all or none. `force` replaces an earlier result."""
+        from secateur.report import pages  # Matplotlib is slow to load
+
         storage.save(self.model, folder, extras=pages.files(self.report, pages.pruning), force=force)
 
     def tables(self) -> list[Table]:

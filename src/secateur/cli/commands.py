@@ -90,7 +90,7 @@ def inspect(model: ModelOptions, ignore: Ignore = None) -> Any:
     return using.inspect(model, ignore or [])
 
 
-@command(app, "cifar:vgg16 --width 0.25 --data cifar10 --epochs 30 --out vgg")
+@command(app, "cifar:vgg16 --width 0.25 --data cifar10 --epochs 30 --training batch_size=64 --out vgg")
 def train(
     model: ModelOptions,
     data: DataOptions,
@@ -104,11 +104,13 @@ def train(
 ) -> Any:
     """Train or fine-tune a classifier on your images.
 
-    The output layer is sized to the classes. After an interruption, the same command resumes.
+    The output layer is sized to the classes. The default is 10 epochs. After an interruption, the same
+    command resumes.
     """
     from secateur.cli import training as work
 
-    return work.train(model, data, output, training, width, channels, pretrained, hold_out, seed)
+    options = {"width": width, "channels": channels, "pretrained": pretrained, "hold_out": hold_out}
+    return work.train(model, data, output, training, seed=seed, **options)
 
 
 @command(app, "pruned --data images")

@@ -17,7 +17,7 @@ def command(app: typer.Typer, example: str) -> Callable[[Command], Command]:
 
     def register(function: Command) -> Command:
         own = inspect.signature(function).parameters
-        groups = {name: x.annotation for name, x in own.items() if is_dataclass(x.annotation)}
+        groups: dict[str, Any] = {name: x.annotation for name, x in own.items() if is_dataclass(x.annotation)}
 
         def invoke(context: typer.Context, as_json: bool, **flags: Any) -> int:
             from secateur.cli.session import Invocation, run
@@ -39,8 +39,9 @@ def command(app: typer.Typer, example: str) -> Callable[[Command], Command]:
         parameters = [flag.replace(kind=keyword) for flag in expanded] + extras
         invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         invoke.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        text = f"{inspect.getdoc(function)}\n\n\b\nExample:\n  secateur {function.__name__.rstrip('_')} {example}"
-        app.command(function.__name__.rstrip("_"), help=text.rstrip())(invoke)
+        name = function.__name__.rstrip("_")
+        text = f"{inspect.getdoc(function)}\n\n\b\nExample:\n  secateur {name} {example}"  # \b stops wrapping
+        app.command(name, help=text)(invoke)
         return function
 
     return register

@@ -9,8 +9,7 @@ import secateur
 from secateur import storage
 from secateur.api.training import train
 from secateur.cli.options import OptionalOutputOptions
-from secateur.cli.pruning import saved_in
-from secateur.cli.runs import signed
+from secateur.cli.runs import saved_in, signed
 from secateur.cli.session import Answer
 from secateur.images import ImageDataset, Preprocessing, from_arrays
 from secateur.train import Training

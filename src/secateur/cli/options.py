@@ -22,7 +22,7 @@ DataPath = Annotated[Path, flag("Images: a folder, or a .csv, .parquet or .npz f
 Ignore = Annotated[list[str] | None, flag("A submodule that keeps its channels. Repeatable.", "NAME")]
 RoundTo = Annotated[int | None, flag("Keep widths at multiples of this.", "N")]
 Settings = Annotated[list[str] | None, flag("A setting of the method. Repeatable.", "NAME=VALUE", "--set")]
-Seed = Annotated[int, Option(min=0, max=2**63 - 1, metavar="N", help="The seed of all that is random.")]
+Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of all that is random.")]
 Force = Annotated[bool, flag("Replace an earlier result.", None, "--force")]
 Json = Annotated[bool, flag("Print JSON instead of tables.", None, "--json")]
 
@@ -69,7 +69,7 @@ class BudgetsOptions:
 @dataclass(frozen=True)
 class TrainingOptions:
     epochs: Annotated[float | None, flag("Epochs of training. May be a fraction.", "X")] = None
-    train_set: Annotated[
+    training: Annotated[
         list[str] | None, flag("A training setting, such as learning_rate=0.01. Repeatable.", "NAME=VALUE")
     ] = None
 

@@ -1,7 +1,6 @@
 """`secateur prune`."""
 
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -17,14 +16,13 @@ from secateur.cli.options import (
     TimingOptions,
     TrainingOptions,
 )
-from secateur.cli.runs import checkpoints_for, fingerprint, signed
+from secateur.cli.runs import checkpoints_for, fingerprint, saved_in, signed
 from secateur.cli.session import Answer
 from secateur.cli.settings import configured, training_of
 from secateur.cli.splits import datasets_for, open_data
 from secateur.cli.subject import open_subject
 from secateur.deploy import Runtime
 from secateur.methods import method_named
-from secateur.report.table import Table
 from secateur.train.running import Placement
 
 
@@ -65,13 +63,6 @@ def prune(
         result = replace(result, report=signed(result.report))
         result.save(output.out, force=output.force)
     return Answer(result.report, saved_in(output.out, result.tables()))
-
-
-def saved_in(folder: Path | None, tables: list[Table]) -> list[Table]:
-    if folder is None:
-        return tables
-    *others, last = tables
-    return [*others, replace(last, notes=[*last.notes, f"Saved. The report is {folder / 'report.html'}"])]
 
 
 def _runtime(timing: TimingOptions, model: nn.Module) -> Runtime | None:

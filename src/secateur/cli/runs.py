@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from secateur import distributed, storage
 from secateur.cli.session import invocation
 from secateur.images import ImageSet
+from secateur.report.table import Table
 
 # What these name is fingerprinted instead, or has no bearing on the result.
 _NOT_SETTINGS = ("data", "val", "test", "weights", "out", "force")
@@ -44,3 +46,10 @@ def fingerprint(model: nn.Module) -> str:
 
 def signed(report: Mapping[str, Any]) -> dict[str, Any]:
     return {**report, "command": str(invocation.get())}
+
+
+def saved_in(folder: Path | None, tables: list[Table]) -> list[Table]:
+    if folder is None:
+        return tables
+    *others, last = tables
+    return [*others, replace(last, notes=[*last.notes, f"Saved. The report is {folder / 'report.html'}"])]

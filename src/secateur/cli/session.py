@@ -19,9 +19,8 @@ from secateur import distributed
 from secateur.cli.display import display_on
 from secateur.errors import SecateurError
 from secateur.progress import shown_by
-from secateur.report.pages import as_json
 from secateur.report.table import UNWRAPPED_WIDTH, Table, show
-from secateur.report.wording import printable
+from secateur.report.wording import as_json, printable
 
 _INTERRUPTED = 130
 _TIME_TO_BE_STOPPED = 5

@@ -47,7 +47,7 @@ def configured(defaults: T, assignments: Iterable[str] | None, owner: str) -> T:
 
 def training_of(options: TrainingOptions, default_epochs: float) -> Training:
     epochs = default_epochs if options.epochs is None else options.epochs
-    return configured(Training(epochs=epochs), options.train_set, "training")
+    return configured(Training(epochs=epochs), options.training, "training")
 
 
 def _parsed(text: str, kind: Any) -> Any:

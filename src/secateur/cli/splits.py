@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 import numpy as np
-from sklearn.metrics import adjusted_rand_score
 from torch import nn
 
 from secateur.cli.options import DataOptions
@@ -27,7 +26,8 @@ def open_data(options: DataOptions) -> dict[str, ImageSet]:
     first = next((name for name in ("train", "all", "val") if name in splits), None)
     if first is None:
         raise SecateurError(f"{options.data}: has only a test split, which is kept for the final figure")
-    chosen = {"data": splits.pop(first), **{name: splits[name] for name in ("val", "test") if name in splits}}
+    chosen = {"data": splits.pop(first)}
+    chosen |= {name: images for name, images in splits.items() if name in ("val", "test")}
     for name, path in (("val", options.val), ("test", options.test)):
         if path is not None:
             chosen[name] = split_of(path, name, "all")
@@ -75,6 +75,8 @@ def _require_better_than_chance(subject: Subject, dataset: ImageDataset) -> None
     found, chance = evaluate(subject.model, samples_of(dataset).shuffled(0)[:_PROBED]), 100 / subject.classes
     if found.accuracy > chance + _NEAR_CHANCE:
         return
+    from sklearn.metrics import adjusted_rand_score  # slow to load
+
     # A model that sorts the images as the labels do, under other numbers, sees them well.
     if adjusted_rand_score(np.asarray(found.labels), np.asarray(found.classes)) > _CONSISTENT:
         cause = "it does tell the classes apart, so the labels are probably in another order than its outputs"

@@ -128,7 +128,7 @@ def _saved(options: ModelOptions) -> nn.Module:
         if lineage.origin is None or ".py:" in lineage.origin.spec:
             spec = lineage.origin.spec if lineage.origin else "file.py:factory"
             raise SecateurError(
-                f"{options.name}: holds a model of your own, whose code is run only if you name it: --factory {spec}"
+                f"{options.name}: its own code is run only if you name it, as in --factory {spec}"
             )
         return storage.load(folder)
     model = build(options.factory, pretrained=False)

@@ -78,7 +78,7 @@ def frozen(graph: Graph) -> list[dict[str, Any]]:
 
 
 def stages(graph: Graph) -> dict[str, int]:
-    """Submodules that divide the pass into a handful of like parts, with the operator at which each starts."""
+    """Submodules that divide the pass into a few like parts, and the operator at which each starts."""
     macs = macs_by_operator(graph)
     spans: dict[str, range] = {}
     for call in graph.route.tape.calls:

@@ -4,20 +4,26 @@ import io
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
+from itertools import cycle
 from typing import Any, Concatenate, ParamSpec
 
 import matplotlib as mpl
 import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
-from matplotlib.colors import Normalize
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+from secateur.report.wording import printable
 
 P = ParamSpec("P")
 Report = Mapping[str, Any]
 
 _GREEN, _RUST, _GREY = "#1f7a5a", "#c2532d", "#68736e"
+_NAMES_IN_KEY = 16
+_LONGEST_NAME = 40
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # the browser sets the text, so any script shows
     "text.parse_math": False,
@@ -48,18 +54,15 @@ def chart(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, Markup]:
 
 @chart
 def damage(axes: Axes, curves: Mapping[str, Report]) -> None:
-    colours = mpl.colormaps["viridis"]
-    for depth, curve in zip(np.linspace(0, 1, len(curves)), curves.values(), strict=True):
+    for colour, curve in zip(_by_depth(axes, list(curves)), curves.values(), strict=True):
         removed, values = np.array(curve["removed"]), np.array(curve["damage"], float)
         shown = values > 0
-        axes.plot(removed[shown] / max(1, removed.max()), values[shown], color=colours(depth), linewidth=1)
+        axes.plot(removed[shown] / max(1, removed.max()), values[shown], color=colour, linewidth=1)
     axes.set(xlabel="Share of the group's channels removed", ylabel="Damage", yscale="log", xlim=(0, 1))
     axes.set_ylim(bottom=max(axes.get_ylim()[0], axes.get_ylim()[1] * 1e-7))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
-    bar = axes.figure.colorbar(mpl.cm.ScalarMappable(Normalize(0, 1), colours), ax=axes, pad=0.02)
-    bar.set_ticks([0, 1], labels=["First group", "Last group"])
 
 
 @chart
@@ -85,3 +88,37 @@ def losses(axes: Axes, history: Report) -> None:
     axes.plot(range(1, len(history["losses"]) + 1), history["losses"], "o-", color=_GREEN, markersize=4)
     axes.set(xlabel="Epoch", ylabel="Mean loss")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+@chart
+def sensitivity(axes: Axes, report: Report, key: str) -> None:
+    layers = report["layers"]
+    for colour, layer in zip(_by_depth(axes, [x["name"] for x in layers]), layers, strict=True):
+        axes.plot(report["rates"], layer[key], color=colour, linewidth=1.2)
+    axes.set(xlabel="Share of the layer's channels removed", ylabel="Accuracy, %", ylim=(0, 101))
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+
+@chart
+def comparison(axes: Axes, report: Report) -> None:
+    key, unit = ("params", "Parameters") if report["kind"] == "keep_params" else ("macs", "MACs")
+    whole, rows = report["baseline"], report["rows"]
+    for name, marker in zip(dict.fromkeys(row["method"] for row in rows), cycle("os^vDPX*"), strict=False):
+        own = [(x[key] / whole[key], x["accuracy"], x["accuracy_error"]) for x in rows if x["method"] == name]
+        axes.errorbar(*np.transpose(own), marker=marker, linewidth=1.2, elinewidth=0.7, label=name)
+    axes.axhline(whole["accuracy"], color=_GREY, linestyle="--", linewidth=1, label="unpruned")
+    axes.set(xlabel=f"{unit} kept", ylabel="Accuracy, %")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def _by_depth(axes: Axes, names: list[str]) -> np.ndarray:
+    """A colour for each name, and a key that spells out as many as fit."""
+    colours = mpl.colormaps["viridis"](np.linspace(0, 0.92, max(1, len(names))))
+    scale = ScalarMappable(Normalize(-0.5, len(colours) - 0.5), ListedColormap(colours))
+    key = axes.figure.colorbar(scale, ax=axes, pad=0.02)
+    named = np.unique(np.linspace(0, len(names) - 1, min(len(names), _NAMES_IN_KEY)).round().astype(int))
+    key.set_ticks(named.tolist(), labels=[printable(names[index])[-_LONGEST_NAME:] for index in named])
+    key.ax.invert_yaxis()
+    key.ax.tick_params(labelsize=8)
+    return colours[: len(names)]

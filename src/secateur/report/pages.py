@@ -1,21 +1,26 @@
 """Pages that work offline. Each is drawn from its report's JSON alone."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from secateur import distributed
-from secateur.report import tables
+from secateur.report import charts, studies, tables
+from secateur.report.table import Table
 from secateur.report.templating import render
+from secateur.report.wording import as_json
 
 Report = Mapping[str, Any]
 
-# The notes that have a chart of their own: its name in `charts`, its title and its caption.
-_CHARTED = {
-    "damage": ("damage", "Damage curves", "How far the output moves as one group alone is cut and repaired."),
-    "steps": ("steps", "Steps tried", "A rejected step was rolled back."),
-    "scales": ("scales", "Batch-norm scales", "Channels below the threshold were removed."),
-    "training": ("losses", "Training", "The mean loss of each epoch."),
+# The notes that have a chart of their own: the chart, its title and its caption.
+_CHARTED: dict[str, tuple[Callable[[Any], str], str, str]] = {
+    "damage": (
+        charts.damage,
+        "Damage curves",
+        "How far the output moves as one group alone is cut and repaired.",
+    ),
+    "steps": (charts.steps, "Steps tried", "A rejected step was rolled back."),
+    "scales": (charts.scales, "Batch-norm scales", "Channels below the threshold were removed."),
+    "training": (charts.losses, "Training", "The mean loss of each epoch."),
 }
 
 
@@ -25,17 +30,11 @@ def files(report: Report, page: Callable[[Report], str]) -> dict[str, str]:
     return {"report.json": as_json(report) + "\n", "report.html": page(report)}
 
 
-def as_json(report: Any) -> str:
-    return json.dumps(report, indent=1, default=lambda value: value.tolist())
-
-
 def pruning(report: Report) -> str:
-    from secateur.report import charts  # Matplotlib takes a while to load
-
     notes = report["method"]["notes"]
     figures = [
-        (title, caption, getattr(charts, name)(notes[key]))
-        for key, (name, title, caption) in _CHARTED.items()
+        (title, caption, draw(notes[key]))
+        for key, (draw, title, caption) in _CHARTED.items()
         if notes.get(key)
     ]
     search = {key: x for key, x in report["budget"].items() if key not in ("kind", "amount", "is_share")}
@@ -51,3 +50,27 @@ def pruning(report: Report) -> str:
         frozen=tables.frozen(report),
         reproduction=tables.reproduction(report),
     )
+
+
+def training(report: Report) -> str:
+    draw, title, caption = _CHARTED["training"]
+    figures = [(title, caption, draw(report["training"]))]
+    return _study({**report, "training": None}, studies.training(report), figures)
+
+
+def sensitivity(report: Report) -> str:
+    figures = [
+        (title, "Accuracy with that share of one layer's channels removed.", charts.sensitivity(report, key))
+        for key, title in (("before", "As cut"), ("after", f"After {report['recovery']}"))
+    ]
+    return _study(report, studies.sensitivity(report), figures)
+
+
+def comparison(report: Report) -> str:
+    figure = ("Accuracy against cost", "Each bar is one standard error.", charts.comparison(report))
+    return _study(report, studies.comparison(report), [figure], studies.widths(report))
+
+
+def _study(report: Report, main: Table, figures: list[Any], *details: Table) -> str:
+    values = {"main": main, "figures": figures, "details": details}
+    return render("study.html", title=main.title, reproduction=tables.reproduction(report), **values)

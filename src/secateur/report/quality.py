@@ -49,7 +49,7 @@ class Evidence:
 
 
 class Judge:
-    """It scores the original at once, so that a mistake in `test` or `evaluate` shows before the long work."""
+    """Scores the original at once, so that a mistake in `test` or `evaluate` shows before the long work."""
 
     def __init__(self, job: Job, evidence: Evidence, origin: Origin | None) -> None:
         self._job, self._samples, self._source = job, evidence.samples, evidence.source

@@ -28,9 +28,11 @@ class Table:
 
     @cached_property
     def numeric(self) -> list[bool]:
-        """Whether each column holds figures. The first names the rows."""
-        columns = range(len(self.columns))
-        return [n > 0 and all(_FIGURE.fullmatch(row[n]) for row in self.rows) for n in columns]
+        """Whether each is a named column of figures. The first names the rows."""
+        return [
+            bool(n and name) and all(_FIGURE.fullmatch(row[n]) for row in self.rows)
+            for n, name in enumerate(self.columns)
+        ]
 
     def __rich_console__(self, *_: object) -> Iterator[RenderableType]:
         grid = rich.table.Table(box=None, pad_edge=False, header_style="dim", show_header=any(self.columns))

@@ -42,7 +42,7 @@ def headline(report: Report) -> Table:
         + " ± is one standard error." * ("agreement" in quality),
         f"Latency: median (quartiles) in {latency['where']}. "
         f"The speed-up's 95% interval is {low:.2f} to {high:.2f}.",
-        f"Pruning took {rounded(report['seconds'])} s, and measuring {rounded(report['measuring_seconds'])} s.",
+        f"Pruning took {rounded(report['seconds'])} s, measuring {rounded(report['measuring_seconds'])} s.",
     ]
     rows = [*_quality(report), *costs, _latency(latency)]
     return Table(title(report), ["", "Before", "After", "Change"], rows, notes)

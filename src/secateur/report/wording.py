@@ -1,5 +1,12 @@
 """Figures and names, as people read them."""
 
+import json
+from typing import Any
+
+
+def as_json(report: Any) -> str:
+    return json.dumps(report, indent=1, default=lambda value: value.tolist())
+
 
 def printable(text: str) -> str:
     """Control codes, and the bytes of a file name that is not Unicode, become escapes."""

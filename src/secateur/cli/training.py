@@ -1,0 +1,82 @@
+"""`secateur train`."""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from secateur import models, storage
+from secateur.api import training as api
+from secateur.cli.options import DataOptions, ModelOptions, OutputOptions, TrainingOptions
+from secateur.cli.runs import checkpoints_for, saved_in, signed
+from secateur.cli.session import Answer
+from secateur.cli.settings import training_of
+from secateur.cli.splits import open_data
+from secateur.cli.subject import is_saved, preprocessing_flags, preprocessing_of
+from secateur.errors import SecateurError
+from secateur.images import ImageSet, Preprocessing, mean_and_std
+from secateur.report import pages, studies
+from secateur.report.summary import provenance
+from secateur.storage.folder import WEIGHTS
+
+_EPOCHS = 10
+
+
+def train(
+    model: ModelOptions, data: DataOptions, output: OutputOptions, training: TrainingOptions, **options: Any
+) -> Answer:
+    if model.factory is not None:
+        raise SecateurError("train takes no --factory; to train as you prune, use `secateur prune --epochs`")
+    settings = training_of(training, _EPOCHS)
+    storage.check_writable(output.out, output.force)
+    splits = open_data(data)
+    weights = Path(model.name, WEIGHTS) if is_saved(model) else model.weights
+    with checkpoints_for(output.out, splits, _digest(weights)) as checkpoints:
+        for images in splits.values():
+            images.check()
+        trained = api.train(
+            model.name,
+            splits["data"],
+            val=splits.get("val"),
+            test=splits.get("test"),
+            training=settings,
+            weights=model.weights,
+            preprocessing=_preprocessing(model, splits["data"], options["channels"], options["pretrained"]),
+            device=model.device,
+            checkpoints=checkpoints,
+            **options,
+        )
+        report = signed(trained.report | provenance(trained.model, options["seed"]))
+        extras = pages.files(report, pages.training)
+        storage.save(trained.model, output.out, extras=extras, force=output.force)
+    return Answer(report, saved_in(output.out, [studies.training(report)]))
+
+
+def _digest(path: Path | None) -> str | None:
+    if path is None or not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _preprocessing(
+    model: ModelOptions, images: ImageSet, channels: int | None, pretrained: bool
+) -> Preprocessing | None:
+    """None unless a flag changes it. Random weights get the images' own mean and deviation."""
+    if not (flags := preprocessing_flags(model, 1)):
+        return None
+    if is_saved(model):
+        origin, is_trained = storage.read_lineage(model.name).origin, True
+    else:
+        _, origin = models.build(model.name, weights=model.weights, channels=channels, pretrained=False)
+        is_trained = model.weights is not None or (pretrained and not model.name.startswith("cifar:"))
+    own = origin.preprocessing if origin else None
+    (first,) = images.read([0])
+    unscaled = Preprocessing(
+        (first.height, first.width), mean=(0,) * (channels or 3), std=(1,) * (channels or 3)
+    )
+    chosen = preprocessing_of(model, own or unscaled)
+    if (is_trained and own) or flags.keys() >= {"mean", "std"}:
+        return chosen
+    measured: dict[str, Any] = dict(zip(("mean", "std"), mean_and_std(images, chosen), strict=True))
+    return replace(chosen, **{name: value for name, value in measured.items() if name not in flags})
