@@ -1,5 +1,7 @@
 """A copy of a model in which every weight is an ordinary parameter, as surgery needs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +26,24 @@ def unwrapped(model: nn.Module) -> nn.Module:
         return unwrapped(model.module)
     compiled = model._modules.get("_orig_mod")  # naming the wrapper's class would import the compiler
     return model if compiled is None else unwrapped(compiled)
+
+
+@contextmanager
+def forgetting(model: nn.Module) -> Iterator[None]:
+    """Put each module's attributes back afterwards. A filled cache would change what a later pass records."""
+    holders: list[Any] = [
+        holder
+        for module in model.modules()
+        for holder in (vars(module), *vars(module).values())
+        if type(holder) in (dict, list)
+    ]
+    contents = [holder.copy() for holder in holders]
+    try:
+        yield
+    finally:
+        for holder, content in zip(holders, contents, strict=True):
+            holder.clear()
+            (holder.extend if type(holder) is list else holder.update)(content)
 
 
 def _make_plain(module: nn.Module) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from secateur.data import Samples
 from secateur.engine.allocation import Target
 from secateur.graph import Graph, Plan
+from secateur.graph.surgery import copy_of
 from secateur.train import Checkpoints, Training, evaluate, fit
 from secateur.train.objective import Loss
 
@@ -38,7 +39,7 @@ class Job:
     def score(self, model: nn.Module) -> float:
         """The user's metric, or else accuracy on `val` in percent."""
         if self.metric is not None:
-            return float(self.metric(model))
+            return float(self.metric(copy_of(model)))  # it may fuse layers, or fill a cache
         assert self.val is not None
         return evaluate(model, self.val).accuracy
 

@@ -1,7 +1,7 @@
 """Running a model the fast way, and leaving it as it was found."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
 from secateur.data import Batch
+from secateur.graph.plain import forgetting
 
 _CPU_PASS_ELEMENTS = 8 * 3 * 224 * 224  # larger batches fall out of the cache
 _ACCELERATOR_PASS_ELEMENTS = 8 * _CPU_PASS_ELEMENTS
@@ -81,16 +82,12 @@ def batch_norms(model: nn.Module) -> list[_BatchNorm]:
 @contextmanager
 def evaluating(model: Callable[..., Any]) -> Iterator[None]:
     """Eval mode, no gradients and no autocast. Each module's own mode comes back afterwards."""
-    modes = {}
-    if isinstance(model, nn.Module):
-        modes = {module: module.training for module in model.modules()}
-        model.eval()
-    try:
+    with ExitStack() as stack:
+        if isinstance(model, nn.Module):
+            stack.enter_context(forgetting(model))
+            model.eval()
         with torch.no_grad(), torch.autocast(Placement.of(model).device.type, enabled=False):
             yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
 
 @contextmanager
