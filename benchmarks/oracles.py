@@ -36,8 +36,12 @@ def enlivened(model):
 @contextmanager
 def flop_counter():
     """PyTorch's own count, which sees attention on a CPU only if it is not fused."""
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        yield counter
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            yield counter
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
 
 
 def random_plan(groups, seed=0):
