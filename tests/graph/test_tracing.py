@@ -5,6 +5,7 @@ import random
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import oracles
 import pytest
 import torch
 import torch.nn.functional as F
@@ -274,3 +275,28 @@ def test_the_original_is_left_as_it_was():
     assert model.training
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
     assert [x.requires_grad for x in result.parameters()] == [x.requires_grad for x in model.parameters()]
+
+
+def with_twin_channels(model):
+    for tensor in model.a.parameters():
+        tensor.data[8:] = tensor.data[:8]
+    return model
+
+
+def test_twin_channels_go_at_no_cost():
+    model, data = with_twin_channels(through(nn.ReLU())), images(64)
+    assert oracles.relative_error(model(data), pruned(model, data)(data)) < 0.01
+
+
+@pytest.mark.parametrize("used", [False, True])
+def test_a_model_that_caches_what_it_computes(used):
+    def run(m, x):
+        if m.side != x.shape[-1]:
+            m.side, m.cache["ramp"] = x.shape[-1], torch.arange(x.shape[-1]) / 8
+        return x + m.cache["ramp"]
+
+    model, data = with_twin_channels(between(run, side=None, cache={})), images(64)
+    if used:
+        model(data)
+    result = pruned(model, data, evaluate=lambda model: model(data).mean().item())
+    assert oracles.relative_error(model(data), result(data)) < 0.05  # so the calibration did take place
