@@ -1,76 +1,154 @@
-"""Ridge regression for one layer, over rows that may be spread across processes."""
+"""Ridge regression of one layer's weights, judged after its activation function.
+
+An error that the activation flattens does no harm, so it is not worth fitting. Each step solves the normal
+equations for the error that does get through. Rows from held-out images choose the ridge, and when to stop.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
 from secateur import distributed
 
-RIDGE = 1.0
-FLOOR = 1e-4
-ROUNDS = 4
-RELAX = 1.0
+MOST_STEPS = 3
+_RIDGE_FACTOR = 4
+_PLENTY_OF_ROWS = 48
+"""For each unknown. With this many, the ridge hardly matters."""
 
 
-class Regression:
-    """Finds the change of weights that best explains a residual. It has one problem for each group."""
+@dataclass(frozen=True)
+class Rows:
+    """One process's rows, as (groups, rows, columns). The layer gives `base + slope * (x @ weights)`."""
 
-    def __init__(self, x: torch.Tensor, intercept: bool) -> None:
-        """`x` is (groups, rows, unknowns), and is overwritten."""
-        self.rows = sum(distributed.gathered(x.shape[1]))
-        self.intercept = intercept
-        self.mean = self.average(x) * intercept
-        self.x = x.sub_(self.mean)
-        unknowns = x.shape[2]
-        self._is_wide = unknowns > self.rows
-        gram = None if self._is_wide else distributed.total(_gram(x))
-        energy = distributed.total(x.square().sum(1)) if gram is None else gram.diagonal(0, 1, 2)
-        # The fewer the rows for each unknown, the more the old weights are trusted.
-        strength = RIDGE * unknowns / self.rows + FLOOR
-        self._ridge = (strength * (energy + MIX * energy.mean(1, keepdim=True)) + 1e-20)[..., None]
-        if gram is None:
-            self._all = torch.cat([part.to(x.device) for part in distributed.gathered(x)], 1)
-            gram = self._all @ (self._all.mT / self._ridge)
-            gram.diagonal(0, 1, 2).add_(1)
-        else:
-            gram.diagonal(0, 1, 2).add_(self._ridge[..., 0])
-        self._factor, failed = torch.linalg.cholesky_ex(gram)
-        if failed.any():
-            self._factor = torch.linalg.cholesky(
-                gram.double() + 1e-3 * gram.diagonal(0, 1, 2).diag_embed()
-            ).float()
+    x: torch.Tensor
+    goal: torch.Tensor
+    base: torch.Tensor
+    slope: torch.Tensor
+    fitted: int
+    """The rows after this many are held out."""
 
-    def average(self, values: torch.Tensor) -> torch.Tensor:
-        return distributed.total(values.sum(1, keepdim=True)) / self.rows
 
-    def fit(
-        self, residuals: list[Callable[[torch.Tensor], torch.Tensor]], start: torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The change of weights, the change of offset, and the predictions that they lead to from `start`.
+@dataclass(frozen=True)
+class _Fit:
+    weights: torch.Tensor
+    shift: torch.Tensor
+    result: torch.Tensor
+    held_out_error: float
 
-        Each of `residuals` gives the error that is left for given predictions, and is solved for in turn.
-        """
-        change, shift, predictions = (
-            torch.zeros_like(self._ridge),
-            torch.zeros_like(self._ridge[:, :1]),
-            start,
-        )
-        for i, residual in enumerate(residuals):
-            error = residual(predictions)
-            relax = RELAX if i else 1
-            shift = shift + relax * self.average(error) * self.intercept
-            change = change + relax * self._solve(distributed.total(self.x.mT @ error) - self._ridge * change)
-            predictions = torch.baddbmm(start + shift, self.x, change)
-        return change, shift - self.mean @ change, predictions
 
-    def _solve(self, right: torch.Tensor) -> torch.Tensor:
-        if not self._is_wide:
+def regress(
+    rows: Rows, weights: torch.Tensor, activation: Callable[[torch.Tensor], torch.Tensor] | None, intercept: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Better `weights`, and a constant to add to their product. It overwrites `rows`."""
+    problem = _Problem(rows, weights, activation, intercept)
+    best = problem.start
+    # Upstream cuts shrink the signal. Restoring each output's gain takes one unknown, so it comes first.
+    best = min(best, problem.along(best, problem.error(best), weights, 0), key=_by_error)
+    prior, error = best, problem.error(best)
+    pull, tried = problem.pull(error), {}
+
+    def attempt(level: int) -> float:
+        if level not in tried:
+            solver = problem.solver(level)
+            tried[level] = problem.along(prior, error, solver(pull), solver.ridge), solver
+        return tried[level][0].held_out_error
+
+    level = 0
+    if problem.count < _PLENTY_OF_ROWS * weights.shape[1]:
+        step = 1 if attempt(1) < attempt(0) else -1
+        while abs(level) < 4 and attempt(level + step) < attempt(level) * 0.998:
+            level += step
+    attempt(level)
+    fit, solver = tried[level]
+    for steps in range(1, MOST_STEPS + 1):
+        gain = 1 - fit.held_out_error / max(best.held_out_error, 1e-30)
+        best = min(best, fit, key=_by_error)
+        if activation is None or gain < 0.01 or steps == MOST_STEPS:
+            break
+        error, strain = problem.error(fit), solver.ridge * problem.active_share * (fit.weights - prior.weights)
+        fit = problem.along(fit, error, solver(problem.pull(error) - strain), solver.ridge, strain)
+    return best.weights, best.shift - problem.mean @ (best.weights - weights)
+
+
+def _by_error(fit: _Fit) -> float:
+    return fit.held_out_error
+
+
+class _Problem:
+    def __init__(
+        self, rows: Rows, weights: torch.Tensor, activation: Callable[[torch.Tensor], torch.Tensor] | None, intercept: bool
+    ) -> None:
+        self.rows, self.intercept = rows, intercept
+        self.count = sum(distributed.gathered(rows.fitted))
+        self.activation = (lambda z: activation(z.clone())) if activation else (lambda z: z)
+        self.wanted = self.activation(rows.goal)
+        self.active = rows.goal[:, : rows.fitted] > (0 if activation else -torch.inf)
+        self.active_share = self._sum(self.active) / self.count + 1e-3
+        self.inverse_slope = rows.slope / (rows.slope.square() + 1e-6 * rows.slope.square().mean() + 1e-30)
+        result = rows.base.addcmul_(rows.x @ weights, rows.slope)
+        self.start = self._judged(weights, torch.zeros_like(rows.slope), result)
+        self.mean = self._sum(rows.x[:, : rows.fitted]) / self.count * intercept
+        self.x = rows.x.sub_(self.mean)[:, : rows.fitted]
+        self.all_x = None
+        if weights.shape[1] > self.count:  # with fewer rows than unknowns, the smaller system is the dual one
+            self.all_x = torch.cat([part.to(self.x.device) for part in distributed.gathered(self.x)], 1)
+        self.gram = distributed.total(_gram(self.x)) if self.all_x is None else _gram(self.all_x.mT)
+
+    def solver(self, level: int) -> "_Solver":
+        """The fewer the rows for each unknown, the more the old weights are trusted."""
+        unknowns = self.x.shape[2]
+        energy = self.gram.diagonal(0, 1, 2).sum(1)[:, None, None] / unknowns
+        strength = (4 * unknowns / self.count) * _RIDGE_FACTOR**level + 1e-3
+        return _Solver(self.gram, strength * energy + 1e-20, self.all_x)
+
+    def error(self, fit: _Fit) -> torch.Tensor:
+        """On the fitted rows, in the units of the product."""
+        count = self.rows.fitted
+        return (self.wanted[:, :count] - self.activation(fit.result[:, :count])).mul_(self.inverse_slope)
+
+    def pull(self, error: torch.Tensor) -> torch.Tensor:
+        return distributed.total(self.x.mT @ error)
+
+    def along(
+        self, fit: _Fit, error: torch.Tensor, direction: torch.Tensor, ridge: torch.Tensor | float, strain: torch.Tensor | float = 0
+    ) -> _Fit:
+        """Move each output along `direction` as far as is best for it: one Newton step."""
+        shift = self._sum(error) / self.count * self.intercept
+        move = torch.baddbmm(shift, self.rows.x, direction)
+        fitted = move[:, : self.rows.fitted]
+        felt = fitted.square().mul_(self.active | (fit.result[:, : self.rows.fitted] > 0))
+        curvature = self._sum(felt) + ridge * self.active_share * direction.square().sum(1, keepdim=True)
+        descent = self._sum(fitted * error) - (strain * direction).sum(1, keepdim=True)
+        distance = torch.where(curvature > 0, descent / curvature, 0)
+        if not isinstance(ridge, torch.Tensor):
+            distance = distance.clamp(-0.5, 1)
+        result = move.mul_(distance * self.rows.slope).add_(fit.result)
+        return self._judged(fit.weights + distance * direction, fit.shift + distance * shift, result)
+
+    def _judged(self, weights: torch.Tensor, shift: torch.Tensor, result: torch.Tensor) -> _Fit:
+        count = self.rows.fitted
+        error = (self.wanted[:, count:] - self.activation(result[:, count:])).square().sum()
+        return _Fit(weights, shift, result, float(distributed.total(error).nan_to_num(torch.inf)))
+
+    def _sum(self, table: torch.Tensor) -> torch.Tensor:
+        return distributed.total(table.sum(1, keepdim=True))
+
+
+class _Solver:
+    """Applies (xᵀx + ridge)⁻¹."""
+
+    def __init__(self, gram: torch.Tensor, ridge: torch.Tensor, dual_x: torch.Tensor | None) -> None:
+        self.ridge, self._x = ridge, dual_x
+        system = gram.clone()
+        system.diagonal(0, 1, 2).add_(ridge[..., 0])
+        # A factor that rounding has spoilt gives a fit that the held-out rows reject.
+        self._factor = torch.linalg.cholesky_ex(system).L
+
+    def __call__(self, right: torch.Tensor) -> torch.Tensor:
+        if self._x is None:
             return torch.cholesky_solve(right, self._factor)
-        scaled = right / self._ridge  # Woodbury's identity
-        return scaled - self._all.mT @ torch.cholesky_solve(self._all @ scaled, self._factor) / self._ridge
-
-
-MIX = 0.1
+        return (right - self._x.mT @ torch.cholesky_solve(self._x @ right, self._factor)) / self.ridge
 
 
 def _gram(x: torch.Tensor) -> torch.Tensor:

@@ -15,11 +15,10 @@ from torch import nn
 
 from secateur import distributed
 from secateur.data import Samples
-from secateur.engine import regression
 from secateur.engine.calibration import Calibration, batch_signature, for_replay
 from secateur.engine.folding import fold
 from secateur.engine.patches import Patches
-from secateur.engine.regression import Regression
+from secateur.engine.regression import Rows, regress
 from secateur.engine.sites import Site, find_sites
 from secateur.engine.statistics import Inflows, gather
 from secateur.engine.weights import as_blocks, norm_after, offsets
@@ -32,7 +31,7 @@ from secateur.progress import track
 
 PAUSED_BYTES = 1500 << 20
 """The activations of paused batches. Early layers get by with few images, because their maps are large."""
-TABLE_BYTES = 512 << 20
+TABLE_BYTES = 1 << 30
 ROWS_PER_UNKNOWN = 64
 LEAST_ROWS = 16384
 
@@ -103,33 +102,20 @@ class _Refit:
         kept = torch.from_numpy(np.flatnonzero(self.stays[layer.outputs])).to(weight.device)
         groups = int(self.stays[layer.inputs].sum()) // weight.shape[1]
         blocks = as_blocks(weight, replace(layer, groups=groups))
-        x, goal, base, slope = self._rows(site, pairs, kept, groups)
-        if sum(distributed.gathered(len(x))) < 2:
+        x, goal, base, slope, fitted = self._rows(site, pairs, kept, groups)
+        if min(sum(distributed.gathered(count)) for count in (fitted, len(x) - fitted)) < 1:
             return
 
         def by_group(table: torch.Tensor) -> torch.Tensor:
-            return table.unflatten(-1, (groups, -1)).movedim(-2, 0)
+            return table.unflatten(-1, (groups, -1)).movedim(-2, 0).flatten(2).contiguous()
 
-        x, goal, base, slope = by_group(x).flatten(2), by_group(goal), by_group(base), by_group(slope[None])
-        old = blocks.movedim(2, -1).flatten(2).mT
-        bias = self.tape.ops[layer.op]["bias"]
-        start = x @ old
-        problem = Regression(x, intercept=layer.weight in self.offsets)
-        inverse = slope / (slope.square() + 1e-6 * slope.square().mean() + 1e-30)
-
-        def residual(
-            through: Callable[[torch.Tensor], torch.Tensor],
-        ) -> Callable[[torch.Tensor], torch.Tensor]:
-            wanted = through(goal.clone())
-            return lambda y: through(torch.addcmul(base, y, slope)).sub_(wanted).mul_(-inverse)
-
-        residuals = [residual(lambda z: z)]
-        if site.activation is not None:
-            op = self.tape.ops[site.activation]
-            residuals += [residual(lambda z: op.func(**op.arguments | {"self": z}))] * regression.ROUNDS
-        change, shift, predictions = problem.fit(residuals, start)
-        blocks.movedim(2, -1).add_(change.mT.reshape(blocks.movedim(2, -1).shape))
-        if problem.intercept:
+        rows = Rows(by_group(x), by_group(goal), by_group(base), by_group(slope[None]), fitted)
+        op = None if site.activation is None else self.tape.ops[site.activation]
+        activation = op and (lambda z: op.func(**op.arguments | {"self": z}))
+        target = blocks.movedim(2, -1)
+        weights, shift = regress(rows, target.flatten(2).mT, activation, layer.weight in self.offsets)
+        target.copy_(weights.mT.reshape(target.shape))
+        if layer.weight in self.offsets:
             self.offsets[layer.weight].add(self.student, shift.flatten())
 
     def _rows(
@@ -163,7 +149,7 @@ class _Refit:
                 slope = (patches.outputs(_tail(pair.student, site, op, patches, 1024), site.dim) - bases[-1])[
                     0
                 ] / 1024
-        return x, torch.cat(goals), torch.cat(bases), distributed.agreed(slope)
+        return x, torch.cat(goals), torch.cat(bases), distributed.agreed(slope), sum(counts[: len(counts) * 7 // 8])
 
 
 def _tail(run: Run, site: Site, op: Op, patches: Patches, product: float) -> torch.Tensor:

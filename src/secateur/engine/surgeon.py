@@ -1,8 +1,8 @@
 """Order a group's channels by Optimal Brain Surgeon, jointly over all of its readers.
 
 A reader predicts the channels that it loses from those that it keeps. With P the inverse of its channels'
-covariance and M the second moment of their gradient, the error that remains from losing the set S does
-damage tr(P[S,S]⁻¹ Q[S,S]), where Q = P M P. Both matrices update in closed form as channels go.
+covariance and Q the second moment of their gradient, the error that remains from losing the set S does
+damage tr(P[S,S]⁻¹ Q[S,S]). Both matrices update in closed form as channels go.
 """
 
 from dataclasses import dataclass
@@ -118,7 +118,6 @@ def _problem(group: Group, inflows: list[Inflow]) -> Problem:
         columns = np.argsort(channels, kind="stable")[(channels < 0).sum() :]
         ranked = channels[columns]
         slots = torch.from_numpy(ranked * width + np.arange(len(ranked)) - np.searchsorted(ranked, ranked))
-        rows = inflow.precision[columns].double()
-        p[index, slots[:, None], slots] = rows[:, columns]
-        q[index, slots[:, None], slots] = rows @ inflow.influence.double() @ rows.T
+        p[index, slots[:, None], slots] = inflow.precision[columns][:, columns].double()
+        q[index, slots[:, None], slots] = inflow.influence[columns][:, columns].double()
     return Problem(p, q, int(width))
