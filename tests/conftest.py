@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from secateur.deploy import race
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -22,3 +24,9 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip(f"the benchmark data is not at {folder}")
     return folder
+
+
+@pytest.fixture
+def brief_timing(monkeypatch):
+    monkeypatch.setattr("secateur.deploy.timing._TURN_SECONDS", 0.001)
+    monkeypatch.setattr("secateur.goals.stopwatch.race", lambda runners, *_, **__: race(runners, 0))

@@ -58,7 +58,7 @@ def test_npz_with_splits_and_class_names(npz, contents):
         ({"faces": RGB}, "no array called images.* among faces"),
         ({"x": RGB, "images": RGB}, "several arrays"),
         ({"x": RGB.reshape(3, -1)}, r"not of shape \(3, 90\)"),
-        ({"x": RGB * np.nan}, "from nan"),
+        ({"x": RGB * np.nan}, "hold NaN"),
         ({"x": RGB / 255 - 0.5}, "from -0.5 to 0.5"),
         ({"x": RGB, "y": LABELS[:2]}, "3 images, but labels"),
         ({"x_train": RGB, "y": LABELS}, "have no images"),

@@ -10,7 +10,8 @@ import numpy as np
 from torch import nn
 
 from secateur import train
-from secateur.api.setup import Device, Ignored, prepare
+from secateur.api.resuming import claim_checkpoints
+from secateur.api.setup import Device, Ignored, own_modes, prepare
 from secateur.budget import SIZES, Amount, Budget, parse_budget
 from secateur.data import Samples, as_samples
 from secateur.engine import cost
@@ -23,6 +24,7 @@ from secateur.train import Training
 from secateur.train.objective import Loss
 
 
+@own_modes()
 def compare(
     model: nn.Module,
     data: Any,
@@ -73,6 +75,7 @@ def compare(
     )
     for method in chosen:
         method.check(job)
+    claim_checkpoints(job, methods=chosen, budgets=budgets, kind=kind, round_to=round_to)
     judged = job.val if test is None else as_samples(test, job.model, "test")
     targets = _targets(job, [parse_budget(kind, amount) for amount in budgets], round_to)
     baseline = _figures(job, job.model, {}, judged)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from secateur.api.setup import Device, Ignored, graph_of, ignored_names, working_copy
+from secateur.api.setup import Device, Ignored, graph_of, ignored_names, own_modes, working_copy
 from secateur.data import as_samples
 from secateur.engine import cost
 from secateur.graph.plain import unwrapped
@@ -23,6 +23,7 @@ class Inspection(Tabulated):
         return tables.inspection(self.report)
 
 
+@own_modes()
 def inspect(model: nn.Module, example: Any, *, ignore: Ignored = (), device: Device = None) -> Inspection:
     """The model's layers, groups and costs, and what is frozen and why. `example` is any data for `prune`."""
     working = working_copy(model, device)

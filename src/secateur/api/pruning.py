@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from secateur.api.result import Result
-from secateur.api.setup import Device, Ignored, prepare
+from secateur.api.resuming import claim_checkpoints
+from secateur.api.setup import Device, Ignored, own_modes, prepare
 from secateur.budget import Amount, Budget, one_budget
 from secateur.data import as_samples
 from secateur.deploy import Runtime
@@ -23,6 +24,7 @@ from secateur.train import Training
 from secateur.train.objective import Loss
 
 
+@own_modes()
 def prune(
     model: nn.Module,
     data: Any,
@@ -77,6 +79,7 @@ def prune(
         seed=seed,
         checkpoints=checkpoints,
     )
+    claim_checkpoints(job, method=method, budget=budget, round_to=round_to, runtime=runtime)
     prepared = time.perf_counter()
     evidence = Evidence.choose(job, method, None if test is None else as_samples(test, job.model, "test"))
     judge = Judge(job, evidence, lineage_of(model).origin)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from secateur.api.setup import Device, Ignored, prepare
+from secateur.api.setup import Device, Ignored, own_modes, prepare
 from secateur.engine.calibration import Calibration
 from secateur.engine.filters import l1_norms
 from secateur.engine.folding import fold
@@ -23,6 +23,7 @@ from secateur.train.objective import Loss
 RATES = [percent / 100 for percent in range(0, 100, 5)]
 
 
+@own_modes()
 def sensitivity(
     model: nn.Module,
     data: Any,

@@ -1,6 +1,7 @@
 """From the user's arguments to a checked job."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from secateur.data import Samples, as_samples
+from secateur.engine.calibration import full_precision
 from secateur.errors import SecateurError
 from secateur.graph import Graph, trace
 from secateur.graph.plain import plain_copy, unwrapped
@@ -21,6 +23,14 @@ Device = str | torch.device | None
 Ignored = str | nn.Module | Iterable[str | nn.Module]
 
 _MOST_HELD_OUT = 5000
+
+
+@contextmanager
+def own_modes() -> Iterator[None]:
+    """Set aside the caller's inference mode, autocast and TF32 for the length of a call."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), full_precision(accelerator):
+        yield
 
 
 def prepare(
@@ -58,8 +68,9 @@ def working_copy(model: nn.Module, device: Device) -> nn.Module:
     tensors = named_tensors(model)
     if not list(model.parameters()) or any(map(nn.parameter.is_lazy, tensors.values())):
         raise SecateurError("the model has no weights yet; if it has lazy layers, run it once first")
-    for name, tensor in model.named_parameters():
-        if not tensor.isfinite().all():
+    for name, tensor in tensors.items():
+        # A buffer may be a mask made of infinities.
+        if (~tensor.isfinite() if isinstance(tensor, nn.Parameter) else tensor.isnan()).any():
             raise SecateurError(f"the model's {name} holds NaN or infinity")
     return plain_copy(model).to(chosen_device(device, model)).float().eval()
 

@@ -7,6 +7,7 @@ from torch import nn
 
 import secateur
 from secateur import storage
+from secateur.api.resuming import fingerprint
 from secateur.budget import one_budget
 from secateur.cli.options import (
     BudgetOptions,
@@ -16,14 +17,16 @@ from secateur.cli.options import (
     TimingOptions,
     TrainingOptions,
 )
-from secateur.cli.runs import checkpoints_for, fingerprint, saved_in, signed
+from secateur.cli.runs import checkpoints_for, saved_in, signed
 from secateur.cli.session import Answer
 from secateur.cli.settings import configured, training_of
-from secateur.cli.splits import datasets_for, open_data
+from secateur.cli.splits import datasets_for, open_data, samples_of
 from secateur.cli.subject import open_subject
 from secateur.deploy import Runtime
 from secateur.methods import method_named
 from secateur.train.running import Placement
+
+_MOST_CHECKED = 10_000  # calibration reads only the start of the shuffled data
 
 
 def prune(
@@ -48,8 +51,12 @@ def prune(
     needs_labels = bool(method.default_epochs and final_training.epochs) or (
         validates and "val" not in splits
     )
+    drawn = None
+    if not (validates or final_training.epochs or method.default_epochs):
+        drawn = samples_of(subject.dataset(splits["data"], labelled=False)).shuffled(options["seed"]).indices
+        drawn = drawn[:_MOST_CHECKED]
     with checkpoints_for(output.out, splits, fingerprint(subject.module())) as checkpoints:
-        datasets = datasets_for(subject, splits, needs_labels=needs_labels, labelled=labelled)
+        datasets = datasets_for(subject, splits, needs_labels=needs_labels, labelled=labelled, drawn=drawn)
         options |= asdict(budget) | datasets
         result = secateur.prune(
             subject.module(),

@@ -1,14 +1,10 @@
 """The output folder of a long command: claimed before the work, and resumed after an interruption."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import torch
-from torch import nn
 
 from secateur import distributed, storage
 from secateur.cli.session import invocation
@@ -35,13 +31,6 @@ def checkpoints_for(
     }
     with storage.resumable(out, flags | data | facts) as folder:
         yield folder
-
-
-def fingerprint(model: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for tensor in (*model.parameters(), *model.buffers()):
-        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
 
 
 def signed(report: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,12 +11,12 @@ from secateur.cli.subject import Subject
 from secateur.data import Samples, as_samples
 from secateur.errors import SecateurError
 from secateur.images import ImageDataset, ImageSet, open_splits
+from secateur.report.quality import near_chance
 from secateur.train import evaluate
 
 log = logging.getLogger(__name__)
 
 _PROBED = 256
-_NEAR_CHANCE = 5.0
 _CONSISTENT = 0.3
 
 
@@ -49,9 +49,17 @@ def samples_of(dataset: ImageDataset) -> Samples:
 
 
 def datasets_for(
-    subject: Subject, splits: dict[str, ImageSet], *, needs_labels: bool, labelled: bool = True
+    subject: Subject,
+    splits: dict[str, ImageSet],
+    *,
+    needs_labels: bool,
+    labelled: bool = True,
+    drawn: np.ndarray | None = None,
 ) -> dict[str, ImageDataset]:
-    """`needs_labels` says that the run cannot do without those of "data"."""
+    """`needs_labels` says that the run cannot do without those of "data".
+
+    `drawn` narrows the check of "data" to the images that the run may read.
+    """
     datasets = {name: subject.dataset(x, labelled=labelled) for name, x in splits.items() if name != "data"}
     try:
         datasets["data"] = subject.dataset(splits["data"], labelled=labelled)
@@ -60,20 +68,23 @@ def datasets_for(
             raise
         log.warning("going on without the labels of %s", error)
         datasets["data"] = subject.dataset(splits["data"], labelled=False)
-    for images in splits.values():
-        images.check()
-    for name in ("val", "test", "data"):
+    for name, dataset in datasets.items():
+        dataset.images.check(drawn if name == "data" else None)
+    # The labels of "data" matter only if the run needs them, or if they are all there is to score on.
+    scored = ("val", "test", "data") if needs_labels or len(splits) == 1 else ("val", "test")
+    for name in scored:
         if name in datasets and datasets[name].labels is not None:
-            _require_better_than_chance(subject, datasets[name])
+            way_out = "; --no-labels goes on without them" if name == "data" and not needs_labels else ""
+            _require_better_than_chance(subject, datasets[name], way_out)
             subject.learn_names(datasets[name])
             break
     return datasets
 
 
-def _require_better_than_chance(subject: Subject, dataset: ImageDataset) -> None:
+def _require_better_than_chance(subject: Subject, dataset: ImageDataset, way_out: str) -> None:
     assert subject.classes is not None
-    found, chance = evaluate(subject.model, samples_of(dataset).shuffled(0)[:_PROBED]), 100 / subject.classes
-    if found.accuracy > chance + _NEAR_CHANCE:
+    found = evaluate(subject.model, samples_of(dataset).shuffled(0)[:_PROBED])
+    if (verdict := near_chance(found, subject.classes)) is None:
         return
     from sklearn.metrics import adjusted_rand_score  # slow to load
 
@@ -88,7 +99,4 @@ def _require_better_than_chance(subject: Subject, dataset: ImageDataset) -> None
             f"the preprocessing is probably wrong (--size {size} --mean {mean} --std {std}), "
             "or else the labels or weights"
         )
-    raise SecateurError(
-        f"{dataset.images.source}: the unpruned model scores {found.accuracy:.1f}%, near chance "
-        f"({chance:.1f}%); {cause}"
-    )
+    raise SecateurError(f"{dataset.images.source}: {verdict}; {cause}{way_out}")

@@ -6,6 +6,7 @@ from typing import Any
 
 import secateur
 from secateur import storage
+from secateur.api.resuming import fingerprint
 from secateur.budget import parse_budget
 from secateur.cli.options import (
     BudgetsOptions,
@@ -14,7 +15,7 @@ from secateur.cli.options import (
     OptionalOutputOptions,
     TrainingOptions,
 )
-from secateur.cli.runs import checkpoints_for, fingerprint, saved_in, signed
+from secateur.cli.runs import checkpoints_for, saved_in, signed
 from secateur.cli.session import Answer
 from secateur.cli.settings import configured, training_of
 from secateur.cli.splits import datasets_for, open_data

@@ -142,6 +142,8 @@ def _scale_to_bytes(source: str, pixels: np.ndarray) -> float:
     if pixels.dtype.kind not in "iuf":
         raise SecateurError(f"{source}: pixels must be numbers, not {pixels.dtype}")
     low, high = pixels.min(), pixels.max()
-    if not 0 <= low <= high <= 255:  # NaN fails this too
+    if np.isnan(low):
+        raise SecateurError(f"{source}: the pixels hold NaN")
+    if not 0 <= low <= high <= 255:
         raise SecateurError(f"{source}: pixels must lie in 0..255 or 0..1, but run from {low:g} to {high:g}")
     return 255.0 if high <= 1 else 1.0

@@ -81,9 +81,11 @@ def fill(model: nn.Module, weights: Weights, source: str) -> None:
     # safetensors stores a tied tensor under only one of its names.
     by_tensor = {id(own[key]): tensor for key, tensor in weights.items() if key in own}
     weights = {key: by_tensor[id(tensor)] for key, tensor in own.items() if id(tensor) in by_tensor} | weights
+    # A saved folder's weights also hold the buffers that a state dict leaves out.
+    known = own.keys() | dict(model.named_buffers()).keys()
     problems = {
         "missing": [key for key in own if key not in weights and not key.endswith(_STEP_COUNTER)],
-        "unexpected": [key for key in weights if key not in own and not key.endswith(_STEP_COUNTER)],
+        "unexpected": [key for key in weights if key not in known and not key.endswith(_STEP_COUNTER)],
         "quantised": [
             key
             for key in own

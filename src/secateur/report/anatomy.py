@@ -24,6 +24,7 @@ from secateur.train.running import Placement, evaluating
 _MOST_STAGES = 20
 _LARGEST_STAGE = 0.25
 _TIMED_PASSES = 5
+_TIMED_SECONDS = 0.5
 
 
 def macs_by_operator(graph: Graph, removed_blocks: list[str] | None = None) -> np.ndarray:
@@ -92,13 +93,14 @@ def stages(graph: Graph) -> dict[str, int]:
     def cost(name: str) -> float:
         return macs[spans[name].start : spans[name].stop].sum()
 
-    chosen, whole = within(""), set[str]()
-    while large := [x for x in chosen if x not in whole and cost(x) > _LARGEST_STAGE * macs.sum()]:
-        name = max(sorted(large), key=cost)
-        if (parts := within(name)) and len(chosen) + len(parts) - 1 <= _MOST_STAGES:
-            chosen = [*(x for x in chosen if x != name), *parts]
-        else:
-            whole.add(name)
+    def split(name: str) -> list[str]:
+        return (cost(name) > _LARGEST_STAGE * macs.sum() and within(name)) or [name]
+
+    chosen = within("")
+    while (finer := [part for name in chosen for part in split(name)]) != chosen and len(
+        finer
+    ) <= _MOST_STAGES:
+        chosen = finer
     return {name: spans[name].start for name in sorted(chosen, key=lambda name: spans[name].start)}
 
 
@@ -117,15 +119,17 @@ def stage_milliseconds(model: nn.Module, names: list[str], example: Batch, runti
             torch.accelerator.synchronize(placement.device)
         marks.append((stage, time.perf_counter()))
 
-    passes = np.zeros((_TIMED_PASSES, len(names)))
+    passes: list[np.ndarray] = []
+    deadline = time.perf_counter() + _TIMED_SECONDS
     with evaluating(model), ExitStack() as hooks:
         for stage, name in enumerate(names):
             if name in modules:
                 hooks.enter_context(modules[name].register_forward_pre_hook(partial(mark, stage)))
-        for seconds in passes:
+        while len(passes) < 2 or (len(passes) < _TIMED_PASSES and time.perf_counter() < deadline):
+            passes.append(seconds := np.zeros(len(names)))
             marks.clear()
             batch.run(model)
             mark(-1)
             for (stage, start), (_, end) in pairwise(marks):
                 seconds[stage] += end - start
-    return (1000 * passes.min(0)).tolist()
+    return (1000 * np.min(passes, 0)).tolist()

@@ -72,7 +72,7 @@ def steps(axes: Axes, trials: Sequence[Report]) -> None:
         axes.plot(*np.reshape(points, (-1, 2)).T, marker, color=colour, markersize=5, label=name)
     axes.set(xlabel="Step", ylabel="Drop on validation data")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend()
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
 
 
 @chart

@@ -1,5 +1,6 @@
 """How well a pruned model does, beside the original."""
 
+import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from secateur.data import Batch, Samples, tensors_in
 from secateur.errors import SecateurError
 from secateur.graph.record import record
 from secateur.graph.replay import Program, Run
+from secateur.graph.surgery import copy_of
 from secateur.graph.tape import Tape
 from secateur.methods import Job, Method
 from secateur.methods.base import CALIBRATION_SAMPLES
@@ -24,9 +26,12 @@ from secateur.train import Predictions, paired_error, predict
 from secateur.train.labels import class_labels, class_scores
 from secateur.train.running import Placement, evaluating, without_tf32
 
+log = logging.getLogger(__name__)
+
 # Where the user set no samples aside for a figure, a rough one is enough.
 _MOST_CLASSIFIED = 1000
 _MOST_COMPARED = 32
+_NEAR_CHANCE = 5.0
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Evidence:
             return cls(job.data[-_MOST_CLASSIFIED:], "training")
         if not len(spare):
             return cls(job.data[-_MOST_CLASSIFIED:], "calibration")
-        return cls(spare[-_MOST_CLASSIFIED:], "spare")
+        return cls(spare[:_MOST_CLASSIFIED], "spare")
 
 
 class Judge:
@@ -56,22 +61,30 @@ class Judge:
         self._class_names = origin.class_names if origin else None
         self._score = None if job.metric is None else _own_score(job, job.model)
         self._predictions: Predictions | None = None
-        example = self._samples.example()
+        example, is_set_aside = self._samples.example(), self._source in ("test", "val")
         scores = class_scores(try_out(job.model, example, self._source))
         if scores is None or len(scores) != example.size or not _has_class_targets(example):
+            if is_set_aside and self._samples.labelled and job.metric is None:
+                log.warning("accuracy needs class scores and integer labels; pass `evaluate` for a score")
             self._samples = self._samples[:_MOST_COMPARED]
             return
-        if job.metric is not None or self._source not in ("test", "val"):
+        if job.metric is not None or not is_set_aside:
             self._samples = _without_stray_labels(self._samples, scores.shape[1])
         self._predictions = predict(job.model, self._samples)
+        if self._predictions.labels is not None and (
+            verdict := near_chance(self._predictions, scores.shape[1])
+        ):
+            log.warning("%s; check the preprocessing and the labels", verdict)
 
     def __call__(self, model: nn.Module) -> dict[str, Any]:
         quality: dict[str, Any] = {"source": self._source, "samples": len(self._samples)}
         report: dict[str, Any] = {"quality": quality}
         if self._score is not None:
             report["score"] = {"before": self._score, "after": _own_score(self._job, model)}
-        if (before := self._predictions) is None:
-            quality["output_error"] = _output_error(self._job, model, self._samples)
+        before = self._predictions
+        if before is None or before.labels is None:
+            quality["output_error"] = _output_error(self._job, model, self._samples[:_MOST_COMPARED])
+        if before is None:
             return report
         after = predict(model, self._samples)
         agreement = replace(after, labels=before.classes)
@@ -89,6 +102,13 @@ class Judge:
         return report
 
 
+def near_chance(found: Predictions, classes: int) -> str | None:
+    """Words to that effect, if the unpruned model does little better than a guess."""
+    if found.accuracy > 100 / classes + _NEAR_CHANCE:
+        return None
+    return f"the unpruned model scores {found.accuracy:.1f}%, near chance ({100 / classes:.1f}%)"
+
+
 def try_out(model: Callable[..., Any], example: Batch, data_name: str) -> Any:
     """The model's output, or one line on why these inputs do not suit it."""
     try:
@@ -100,7 +120,7 @@ def try_out(model: Callable[..., Any], example: Batch, data_name: str) -> Any:
 
 
 def _own_score(job: Job, model: nn.Module) -> float:
-    score = job.metric(model)  # type: ignore[misc]
+    score = job.metric(copy_of(model))  # type: ignore[misc]
     if not isinstance(score, SupportsFloat) or not math.isfinite(score):
         raise SecateurError(f"evaluate must return one finite number, not {score!r:.60}")
     return float(score)
@@ -119,7 +139,7 @@ def _without_stray_labels(samples: Samples, classes: int) -> Samples:
     return replace(samples, read=lambda chosen: replace(samples.read(chosen), target=None))
 
 
-def _output_error(job: Job, model: nn.Module, samples: Samples) -> float | None:
+def _output_error(job: Job, model: nn.Module, samples: Samples) -> dict[str, float] | None:
     """The norm of the outputs' change over their norm, in percent, averaged over the output tensors."""
     errors = []
     placement = Placement.of(job.model)
@@ -132,7 +152,7 @@ def _output_error(job: Job, model: nn.Module, samples: Samples) -> float | None:
                 if want.is_floating_point() and want.shape == got.shape and want.any()
             ]
     errors = [error for share in distributed.gathered(errors) for error in share if math.isfinite(error)]
-    return 100 * fmean(errors) if errors else None
+    return {"after": 100 * fmean(errors), "samples": len(samples)} if errors else None
 
 
 def _outputs(job: Job, model: nn.Module, batch: Batch) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from secateur.budget import Budget
 from secateur.report.table import Table
 from secateur.report.wording import change, count, rounded, size
 
@@ -26,8 +25,17 @@ _COSTS = (
 
 
 def title(report: Report) -> str:
-    budget = Budget(*(report["budget"][key] for key in ("kind", "amount", "is_share")))
-    return f"{report['model']}, pruned by {report['method']['name']} to {budget}"
+    budget = report["budget"]
+    amount = budget["amount"]
+    kept = f"{100 * amount:g}% of its" if budget["is_share"] else count(amount)
+    goal = {
+        "keep_macs": f"{kept} MACs",
+        "keep_params": f"{kept} parameters",
+        "keep_channels": f"{kept} prunable channels",
+        "speedup": f"run {amount:g}× as fast",
+        "max_drop": f"lose at most {amount:g} point{'s' * (amount != 1)}",
+    }[budget["kind"]]
+    return f"{report['model']}, pruned by {report['method']['name']} to {goal}"
 
 
 def headline(report: Report) -> Table:
@@ -59,8 +67,10 @@ def _quality(report: Report) -> list[list[str]]:
         rows.append(["Your score", f"{before:.4g}", f"{after:.4g}", f"{after - before:+.3g}"])
     if not accuracy and (agreement := quality.get("agreement")):
         rows.append(["Agreement with the original", "", percent(*agreement.values()), ""])
-    if quality.get("output_error") is not None:
-        rows.append(["Relative output error", "", f"{rounded(quality['output_error'])}%", ""])
+    if error := quality.get("output_error"):
+        rows.append(
+            ["Relative output error", "", f"{rounded(error['after'])}%", f"{error['samples']:,} samples"]
+        )
     return rows
 
 

@@ -3,12 +3,13 @@
 from secateur.storage.atomic import check_file_writable, check_writable, write_file, write_folder
 from secateur.storage.folder import load, read_lineage, save, weights_file
 from secateur.storage.lineage import Lineage, lineage_of, set_lineage
-from secateur.storage.resume import resumable
+from secateur.storage.resume import claim, resumable
 
 __all__ = [
     "Lineage",
     "check_file_writable",
     "check_writable",
+    "claim",
     "lineage_of",
     "load",
     "read_lineage",

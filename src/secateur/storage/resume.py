@@ -9,9 +9,18 @@ from typing import Any
 
 from secateur.distributed import rank
 from secateur.errors import SecateurError
-from secateur.storage.atomic import MANIFEST, beside, locked, on_first_rank, real_path, write_folder
+from secateur.storage.atomic import (
+    MANIFEST,
+    beside,
+    explained,
+    locked,
+    on_first_rank,
+    real_path,
+    write_folder,
+)
 
 STAMP = "run.json"
+_CALL = "call.json"
 
 
 @contextmanager
@@ -21,17 +30,18 @@ def resumable(out: str | Path, settings: Mapping[str, Any]) -> Iterator[Path]:
     `settings` is all that decides the result, with a fingerprint of the data. Every rank must call this.
     """
     folder = Path(f"{real_path(out)}.partial")
-    stamp = json.dumps(dict(settings), indent=1, default=str) + "\n"
     with ExitStack() as stack:
 
-        def claim() -> None:
+        def start() -> None:
             stack.enter_context(locked(folder, "running", patience=0))
             if _has_checkpoints(folder):
-                _require_same(folder, json.loads(stamp))
+                _require_same(folder / STAMP, settings)
             else:
-                write_folder(folder, {STAMP: stamp}, force=True)
+                if (folder / STAMP).exists():
+                    (folder / _CALL).unlink(missing_ok=True)
+                write_folder(folder, {STAMP: _stamp(settings)}, force=True)
 
-        on_first_rank(claim)
+        on_first_rank(start)
         succeeded = False
         try:
             yield folder
@@ -41,13 +51,32 @@ def resumable(out: str | Path, settings: Mapping[str, Any]) -> Iterator[Path]:
                 _discard(folder)
 
 
+def claim(folder: Path, settings: Mapping[str, Any]) -> None:
+    """The same guard for a library call's own folder, which stays. Every rank must call this."""
+
+    def start() -> None:
+        if _has_checkpoints(folder):
+            _require_same(folder / _CALL, settings)
+        else:
+            with explained(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                (folder / _CALL).write_text(_stamp(settings))
+
+    on_first_rank(start)
+
+
+def _stamp(settings: Mapping[str, Any]) -> str:
+    return json.dumps(dict(settings), indent=1, default=str) + "\n"
+
+
 def _has_checkpoints(folder: Path) -> bool:
-    return folder.is_dir() and any(entry.name not in (STAMP, MANIFEST) for entry in folder.iterdir())
+    return folder.is_dir() and any(entry.name not in (STAMP, _CALL, MANIFEST) for entry in folder.iterdir())
 
 
-def _require_same(folder: Path, now: dict[str, Any]) -> None:
+def _require_same(stamp: Path, settings: Mapping[str, Any]) -> None:
+    folder, now = stamp.parent, json.loads(_stamp(settings))
     try:
-        before = {**json.loads((folder / STAMP).read_bytes())}
+        before = {**json.loads(stamp.read_bytes())}
     except (OSError, ValueError, TypeError) as error:
         raise SecateurError(f"{folder}: is in the way, and is not a Secateur run; move it") from error
     changes = [

@@ -1,0 +1,92 @@
+"""Awkward weights, data and precision settings."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from secateur import SecateurError
+
+
+@torch.no_grad()
+def error(pruned, original, images):
+    """The change in the outputs, as a share of how much they vary between images."""
+    wanted = original(images)
+    return float((pruned(images) - wanted).norm() / (wanted - wanted.mean(0)).norm())
+
+
+@pytest.mark.parametrize("level", [-1, 0, 3], ids=["dead", "zero", "constant"])
+@torch.no_grad()
+def test_channels_that_never_vary_go_for_free(prune, net, images, level):
+    net[3].padding = 0, 0  # beside zero padding, a constant channel marks the border
+    for norm in (net[1], net[4]):
+        norm.weight[::2], norm.bias[::2] = 0, level
+    assert error(prune(net, images, keep_channels=0.5).model, net, images.flip(2)) < 0.02
+
+
+@torch.no_grad()
+def test_a_wholly_dead_layer_keeps_the_output(prune, net, images):
+    net[1].weight.zero_()
+    torch.testing.assert_close(
+        prune(net, images, keep_macs=0.5).model(images), net(images), atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@torch.no_grad()
+def test_fewer_rows_than_unknowns_give_a_sound_model(prune, net, images, count):
+    """An image gives 36 rows, and a filter of the second layer has 144 weights."""
+    result = prune(net, images[:count], keep_channels=0.8).model
+    assert error(result, net, images[count:]) < 1
+    for name in ("0.weight", "3.weight", "8.weight"):
+        assert result.get_parameter(name).abs().max() < 3 * net.get_parameter(name).abs().max()
+
+
+def test_identical_images_give_a_finite_model(prune, net, images):
+    assert prune(net, torch.zeros_like(images), keep_macs=0.5).model(images).isfinite().all()
+
+
+def test_a_one_shot_iterator_prunes_as_a_list_does(prune, net, images):
+    listed, once = (prune(net, form(images.split(8)), keep_macs=0.5, epochs=2) for form in (list, iter))
+    torch.testing.assert_close(once.model.state_dict(), listed.model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_data_that_is_not_finite_is_refused(prune, net, images, value):
+    images[17, 1, 2, 3] = value
+    with pytest.raises(SecateurError, match="data holds NaN or infinity"):
+        prune(net, images, keep_macs=0.5)
+
+
+@pytest.mark.parametrize("name", ["3.weight", "1.running_var"])
+def test_nan_in_the_model_is_named(prune, net, images, name):
+    net.state_dict()[name].view(-1)[5] = torch.nan
+    with pytest.raises(SecateurError, match=f"{name} holds NaN"):
+        prune(net, images, keep_macs=0.5)
+
+
+def test_autocast_and_reduced_precision_change_nothing(prune, net, images, request):
+    plain = prune(net, images, keep_macs=0.5)
+    for kernel in (torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv):
+        request.addfinalizer(partial(setattr, kernel, "fp32_precision", kernel.fp32_precision))
+        kernel.fp32_precision = "bf16"
+    with torch.autocast("cpu"):
+        reduced = prune(net, images, keep_macs=0.5)
+        assert torch.is_autocast_enabled("cpu")
+    assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    torch.testing.assert_close(reduced.model.state_dict(), plain.model.state_dict(), atol=0, rtol=0)
+    assert reduced.report["quality"] == plain.report["quality"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_the_result_has_the_models_own_precision(prune, net, images, dtype):
+    assert prune(net.to(dtype), images, keep_macs=0.5).model(images.to(dtype)).dtype == dtype
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_grad_mode_changes_nothing(prune, net, images, mode):
+    plain = prune(net, images, keep_macs=0.5, epochs=1)
+    with mode():
+        other = prune(net, images, keep_macs=0.5, epochs=1)
+    torch.testing.assert_close(other.model.state_dict(), plain.model.state_dict(), atol=0, rtol=0)
+    other.model.train()(images).sum().backward()
