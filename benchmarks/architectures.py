@@ -1,10 +1,13 @@
 """The networks that zoo.py prunes, by name, with random weights."""
 
+import math
 from collections import defaultdict
+from contextlib import contextmanager, suppress
 
 import timm
 import torch
 import torchvision
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 _LISTED = {
@@ -96,9 +99,23 @@ def smallest_of_each_family():
 def _smallest_in_timm(family):
     sizes = {}
     for name in timm.list_models(module=family, exclude_filters="test_*"):
-        with torch.device("meta"), _WithoutInitialising():
+        with suppress(OverflowError), _giving_up_above(1.5 * min(sizes.values(), default=math.inf)):
             sizes[name] = sum(parameter.numel() for parameter in timm.create_model(name).parameters())
     return min(sizes, key=sizes.get)
+
+
+@contextmanager
+def _giving_up_above(limit):
+    """Build without memory, and only until `limit` parameters have been made."""
+    made = {}
+
+    def count(module, name, parameter):
+        made[module, name] = parameter.numel()
+        if sum(made.values()) > limit:
+            raise OverflowError
+
+    with register_module_parameter_registration_hook(count), torch.device("meta"), _WithoutInitialising():
+        yield
 
 
 class _WithoutInitialising(TorchFunctionMode):

@@ -2,10 +2,9 @@
 
 python benchmarks/zoo.py listed --out DIR     # 32 common models, with default settings
 python benchmarks/zoo.py sweep --out DIR      # the smallest model of each timm and torchvision family
-python benchmarks/zoo.py table --out DIR      # what DIR holds, in Markdown
 
 Each model runs in a process of its own, and leaves a file in DIR. A second run skips those that have one,
-unless --only names them.
+unless --only names them. The table goes to standard output, in Markdown.
 """
 
 import argparse
@@ -13,7 +12,9 @@ import gc
 import json
 import math
 import multiprocessing
+import sys
 import tempfile
+import time
 import traceback
 import warnings
 from collections import Counter
@@ -156,7 +157,6 @@ def _require(condition, fault):
 
 
 def run(specs, folder, again=False, **settings):
-    gc.freeze()  # or each child would scan, and so copy, every imported module
     for spec in specs:
         path = _file(folder, spec)
         if again or not path.exists():
@@ -167,7 +167,7 @@ def run(specs, folder, again=False, **settings):
             process.kill()
             if not path.exists():
                 path.write_text(json.dumps({"model": spec, "outcome": "crash", "reason": "died or hung"}))
-            print(_line(json.loads(path.read_text())), flush=True)
+            print(_line(json.loads(path.read_text())), file=sys.stderr)
 
 
 def _file(folder, spec):
@@ -175,7 +175,13 @@ def _file(folder, spec):
 
 
 def _write(path, spec, settings):
-    path.write_text(json.dumps(check(spec, **settings)))
+    path.write_text(json.dumps(check(spec, **settings) | {"cpu_seconds": round(time.process_time(), 1)}))
+
+
+def _warm_up():
+    """Do the lazy imports once, and not in each child."""
+    check("timm:test_resnet")
+    gc.freeze()  # or each child would scan, and so copy, every imported module
 
 
 def table(specs, folder):
@@ -205,7 +211,7 @@ def _families(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("command", choices=["listed", "sweep", "table"])
+    parser.add_argument("set", choices=["listed", "sweep"])
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", metavar="LIBRARY:NAME")
     parser.add_argument(
@@ -213,20 +219,19 @@ def main():
         type=float,
         default=math.inf,
         metavar="MILLIONS",
-        help="in the sweep, give models with more parameters to `l1`, which is far quicker than `auto`",
+        help="give models with more parameters to `l1`, which is far quicker than `auto`",
     )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a thread pool does not survive a fork
-    options.out.mkdir(parents=True, exist_ok=True)
-    if options.command == "listed":
-        run(options.only or architectures.LISTED, options.out, bool(options.only))
-    elif options.command == "sweep":  # timing in PyTorch saves two ONNX exports
-        settings = {"runtime": secateur.Runtime("torch"), "l1_above": options.l1_above}
-        run(options.only or _families(options.out), options.out, bool(options.only), **settings)
-    else:
-        for title, specs in ("Common models", architectures.LISTED), ("Every family", _families(options.out)):
-            print(f"## {title}\n\n{table(specs, options.out)}\n")
+    folder = options.out / options.set
+    folder.mkdir(parents=True, exist_ok=True)
+    specs = options.only or (architectures.LISTED if options.set == "listed" else _families(folder))
+    # In the sweep, timing in PyTorch saves two ONNX exports.
+    runtime = secateur.Runtime("torch") if options.set == "sweep" else None
+    _warm_up()
+    run(specs, folder, bool(options.only), runtime=runtime, l1_above=options.l1_above)
+    print(table(specs, folder))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,6 @@ def test_a_real_architecture(spec, library, monkeypatch, tmp_path):
 
 def test_a_crash_is_recorded_and_the_run_goes_on(tmp_path, monkeypatch):
     monkeypatch.setattr(architectures, "build", lambda spec: os._exit(1))
-    monkeypatch.setattr(zoo.gc, "freeze", lambda: None)
     specs = ["timm:first", "timm:second"]
     zoo.run(specs, tmp_path)
     assert "crash: 2" in zoo.table(specs, tmp_path)

@@ -1,6 +1,7 @@
 """Apply a cut to a module. This is the only code that changes a shape."""
 
 import copy
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +52,8 @@ def copy_of(model: nn.Module, replacements: dict[int, Any] | None = None) -> nn.
         for value in vars(module).values():
             if isinstance(value, torch.Tensor) and not value.is_leaf:  # deepcopy refuses a cached result
                 memo[id(value)] = value.detach().clone()
+            elif type(value) in (OrderedDict, set) and not value:  # hook tables took half of the time
+                memo[id(value)] = type(value)()
     return copy.deepcopy(model, memo)
 
 
