@@ -29,7 +29,9 @@ _MOST_HELD_OUT = 5000
 def own_modes() -> Iterator[None]:
     """Set aside the caller's inference mode, autocast and TF32 for the length of a call."""
     accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), full_precision(accelerator):
+    # Autocast empties its cache only as its outermost block ends, so training within would see stale weights.
+    plain = torch.autocast("cpu", enabled=False, cache_enabled=False)
+    with torch.inference_mode(False), plain, full_precision(accelerator):
         yield
 
 
