@@ -40,6 +40,9 @@ def test_a_model_near_chance_is_warned_of(prune, net, images, caplog):
         assert "near chance" not in caplog.text
         prune(net, images, test=(images, (labels + 1) % 4), keep_macs=0.5)
     assert "scores 0.0%, near chance (25.0%)" in caplog.text
+    stray = prune(net, (images, (labels + 1) % 4), keep_macs=0.5).report["quality"]
+    assert "agreement" in stray
+    assert "accuracy" not in stray
 
 
 def test_the_same_call_resumes_and_another_is_refused(prune, net, images, tmp_path, monkeypatch):

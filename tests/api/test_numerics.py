@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from secateur import SecateurError
+from secateur import SecateurError, Training
 
 
 @torch.no_grad()
@@ -90,3 +90,13 @@ def test_the_callers_grad_mode_changes_nothing(prune, net, images, mode):
         other = prune(net, images, keep_macs=0.5, epochs=1)
     torch.testing.assert_close(other.model.state_dict(), plain.model.state_dict(), atol=0, rtol=0)
     other.model.train()(images).sum().backward()
+
+
+def test_mixed_precision_training_sees_its_own_updates(prune, net, images):
+    def losses(mixed):
+        training = Training(epochs=6, learning_rate=0.05, mixed_precision=mixed, keep_statistics=True)
+        data, loss = (images, images.mean((2, 3)).argmax(1)), torch.nn.functional.cross_entropy
+        report = prune(net, data, keep_macs=0.9, method="l1", training=training, loss=loss).report
+        return report["method"]["notes"]["training"]["losses"]
+
+    assert losses(True) == pytest.approx(losses(False), rel=0.02)

@@ -8,7 +8,14 @@ from functools import partial
 from typing import Any, TextIO
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 
 from secateur.progress import Display
 from secateur.report.wording import printable
@@ -22,11 +29,15 @@ def display_on(stream: TextIO) -> Iterator[Display]:
     if not stream.isatty():
         yield partial(_lines, stream)
         return
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    console = Console(file=stream)
-    with Progress(
-        *columns, TimeRemainingColumn(), console=console, transient=True, refresh_per_second=4
-    ) as bars:
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        TimeElapsedColumn(),
+        BarColumn(),
+        TaskProgressColumn("{task.completed}/{task.total}"),
+        TimeRemainingColumn(),
+    )
+    with Progress(*columns, console=Console(file=stream), transient=True, refresh_per_second=4) as bars:
+        bars.add_task("Working", total=None)  # a sign of life during an export, which has no steps to count
         yield partial(_bar, bars)
 
 

@@ -60,9 +60,11 @@ class Subject:
         if self.classes is None:
             raise SecateurError(f"{self.name}: is not a classifier; score it from Python, with `evaluate`")
 
-    def dataset(self, images: ImageSet, *, labelled: bool = True) -> ImageDataset:
+    def dataset(self, images: ImageSet, *, labelled: bool = True, cached: bool = True) -> ImageDataset:
         labelled = self.classes is not None and labelled
-        return ImageDataset(images, self.preprocessing, self.class_names, self.classes, labelled=labelled)
+        return ImageDataset(
+            images, self.preprocessing, self.class_names, self.classes, labelled=labelled, cached=cached
+        )
 
     def learn_names(self, dataset: ImageDataset) -> None:
         """Where labels were simply taken in order, the data's names are the true ones."""

@@ -27,7 +27,7 @@ def evaluate(model: ModelOptions, data: Path, split: str | None) -> Answer:
         raise SecateurError(f"{images.source}: has no labels to score against; use `secateur predict`")
     subject = open_subject(model)
     subject.require_classifier()
-    dataset = subject.dataset(images)
+    dataset = subject.dataset(images, cached=False)
     images.check()
     found = train.evaluate(subject.model, samples_of(dataset))
     report = {
@@ -48,7 +48,7 @@ def predict(model: ModelOptions, paths: list[Path], top: int) -> Answer:
     images, subject = open_files(paths), open_subject(model)
     subject.require_classifier()
     images.check()
-    found = train.predict(subject.model, samples_of(subject.dataset(images)), top=top)
+    found = train.predict(subject.model, samples_of(subject.dataset(images, cached=False)), top=top)
     ranked = zip(found.top_classes.tolist(), found.top_probabilities.tolist(), strict=True)
     guesses = [
         [

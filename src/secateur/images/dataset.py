@@ -22,6 +22,7 @@ class ImageDataset(Dataset[Item]):
     """Gives `(input, label)`, or the input alone if there are no labels.
 
     Labels index the model's `class_names`. `outputs` is its number of classes, for when it has no names.
+    Keeping decoded images (`cached`) pays only if they are read more than once.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class ImageDataset(Dataset[Item]):
         outputs: int | None = None,
         *,
         labelled: bool = True,
+        cached: bool = True,
     ) -> None:
         self.images = images
         self.preprocessing = preprocessing
@@ -40,7 +42,8 @@ class ImageDataset(Dataset[Item]):
             self.labels = torch.tensor(match_labels(images, class_names, outputs))
         # One block, filled in order of use. An array for each image would fragment the heap.
         shape = (preprocessing.channels, *preprocessing.size)
-        self._cache = np.empty((min(len(images), CACHE_BYTES // math.prod(shape)), *shape), np.uint8)
+        room = CACHE_BYTES // math.prod(shape) if cached else 0
+        self._cache = np.empty((min(len(images), room), *shape), np.uint8)
         self._slots: dict[int, int] = {}
 
     def __len__(self) -> int:

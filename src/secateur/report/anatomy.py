@@ -23,7 +23,7 @@ from secateur.train.running import Placement, evaluating
 
 _MOST_STAGES = 20
 _LARGEST_STAGE = 0.25
-_TIMED_PASSES = 5
+_TIMED_PASSES = 20
 _TIMED_SECONDS = 0.5
 
 

@@ -14,7 +14,7 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
 from secateur.report.wording import printable
 
@@ -22,6 +22,7 @@ P = ParamSpec("P")
 Report = Mapping[str, Any]
 
 _GREEN, _RUST, _GREY = "#1f7a5a", "#c2532d", "#68736e"
+_BESIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
 _NAMES_IN_KEY = 16
 _LONGEST_NAME = 40
 _STYLE: dict[Any, Any] = {
@@ -61,7 +62,7 @@ def damage(axes: Axes, curves: Mapping[str, Report]) -> None:
     axes.set(xlabel="Share of the group's channels removed", ylabel="Damage", yscale="log", xlim=(0, 1))
     axes.set_ylim(bottom=max(axes.get_ylim()[0], axes.get_ylim()[1] * 1e-7))
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+    axes.yaxis.set_major_formatter(lambda x, _: np.format_float_positional(x, 3, fractional=False, trim="-"))
     axes.yaxis.set_minor_formatter(NullFormatter())
 
 
@@ -72,7 +73,7 @@ def steps(axes: Axes, trials: Sequence[Report]) -> None:
         axes.plot(*np.reshape(points, (-1, 2)).T, marker, color=colour, markersize=5, label=name)
     axes.set(xlabel="Step", ylabel="Drop on validation data")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(**_BESIDE)
 
 
 @chart
@@ -80,7 +81,7 @@ def scales(axes: Axes, histogram: Report) -> None:
     axes.stairs(histogram["counts"], histogram["edges"], fill=True, color=_GREEN)
     axes.axvline(histogram["threshold"], color=_RUST, label=f"Threshold {histogram['threshold']:.3g}")
     axes.set(xlabel="Batch-norm scale", ylabel="Channels")
-    axes.legend()
+    axes.legend(**_BESIDE)
 
 
 @chart
@@ -109,7 +110,7 @@ def comparison(axes: Axes, report: Report) -> None:
     axes.axhline(whole["accuracy"], color=_GREY, linestyle="--", linewidth=1, label="unpruned")
     axes.set(xlabel=f"{unit} kept", ylabel="Accuracy, %")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    axes.legend(**_BESIDE)
 
 
 def _by_depth(axes: Axes, names: list[str]) -> np.ndarray:

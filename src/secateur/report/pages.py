@@ -1,6 +1,7 @@
 """Pages that work offline. Each is drawn from its report's JSON alone."""
 
 from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Any
 
 from secateur import distributed
@@ -11,12 +12,14 @@ from secateur.report.wording import as_json
 
 Report = Mapping[str, Any]
 
+_LONGEST_NAME = 20
+
 # The notes that have a chart of their own: the chart, its title and its caption.
 _CHARTED: dict[str, tuple[Callable[[Any], str], str, str]] = {
     "damage": (
         charts.damage,
         "Damage curves",
-        "How far the output moves as one group alone is cut and repaired.",
+        "How far the output moves as one group alone is cut and repaired. Low curves are cheap to cut.",
     ),
     "steps": (charts.steps, "Steps tried", "A rejected step was rolled back."),
     "scales": (charts.scales, "Batch-norm scales", "Channels below the threshold were removed."),
@@ -44,12 +47,23 @@ def pruning(report: Report) -> str:
         title=tables.title(report),
         report=report,
         headline=tables.headline(report),
+        layers=_under_headings(report["layers"]),
         figures=figures,
         notes=tables.notes_tables("Decisions", search | listed),
         classes=tables.classes(report),
         frozen=tables.frozen(report),
         reproduction=tables.reproduction(report),
     )
+
+
+def _under_headings(layers: list[Report]) -> list[tuple[str, list[Report]]]:
+    """A name too long for its column loses its start to a heading, which its neighbours share."""
+
+    def heading(layer: Report) -> str:
+        name = layer["name"]
+        return name.removesuffix(".".join(name.split(".")[-2:])) if len(name) > _LONGEST_NAME else ""
+
+    return [(start, list(members)) for start, members in groupby(layers, heading)]
 
 
 def training(report: Report) -> str:

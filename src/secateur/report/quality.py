@@ -70,11 +70,11 @@ class Judge:
             return
         if job.metric is not None or not is_set_aside:
             self._samples = _without_stray_labels(self._samples, scores.shape[1])
-        self._predictions = predict(job.model, self._samples)
-        if self._predictions.labels is not None and (
-            verdict := near_chance(self._predictions, scores.shape[1])
-        ):
+        self._predictions = found = predict(job.model, self._samples)
+        if found.labels is not None and (verdict := near_chance(found, scores.shape[1])):
             log.warning("%s; check the preprocessing and the labels", verdict)
+            if not is_set_aside:  # such as the folder numbers of an ImageFolder
+                self._samples, self._predictions = _unlabelled(self._samples), replace(found, labels=None)
 
     def __call__(self, model: nn.Module) -> dict[str, Any]:
         quality: dict[str, Any] = {"source": self._source, "samples": len(self._samples)}
@@ -136,6 +136,10 @@ def _without_stray_labels(samples: Samples, classes: int) -> Samples:
     labels = (class_labels(batch.target) for batch in samples.batches(16))
     if all(distributed.gathered(all(x is not None and 0 <= x.min() <= x.max() < classes for x in labels))):
         return samples
+    return _unlabelled(samples)
+
+
+def _unlabelled(samples: Samples) -> Samples:
     return replace(samples, read=lambda chosen: replace(samples.read(chosen), target=None))
 
 

@@ -46,7 +46,7 @@ def headline(report: Report) -> Table:
     quality, latency = report["quality"], report["latency"]
     low, high = latency["after"]["speedup_interval"]
     notes = [
-        f"Measured on {quality['samples']:,} {SOURCES[quality['source']]}."
+        f"Scored on {quality['samples']:,} {SOURCES[quality['source']]}."
         + " ± is one standard error." * ("agreement" in quality),
         f"Latency: median (quartiles) in {latency['where']}. "
         f"The speed-up's 95% interval is {low:.2f} to {high:.2f}.",

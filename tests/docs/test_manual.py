@@ -1,0 +1,69 @@
+"""The manual's examples run as they are written, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import secateur
+from secateur import models
+from secateur.cli import main
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def follow(tmp_path, monkeypatch, brief_timing):
+    """Run a page's Python blocks and `secateur` commands in an empty folder, and give its variables."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def run(page):
+        variables = {}
+        for language, code in re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S):
+            if file := re.match(r"# (\w+\.py)\n", code):
+                Path(file[1]).write_text(code)
+            elif language == "python":
+                exec(compile(code, page, "exec"), variables)
+            else:
+                for arguments in re.findall(r"^secateur (.*)", code, re.M):
+                    assert main(shlex.split(arguments)) == 0, arguments
+        return variables
+
+    return run
+
+
+def test_the_readme(follow, monkeypatch):
+    """A tiny random timm network stands in for the download."""
+    build = models.build
+    monkeypatch.setattr(models, "build", lambda _, **__: build("timm:test_resnet", pretrained=False))
+    Path("images/holiday").mkdir(parents=True)
+    for index, pixels in enumerate(
+        np.random.default_rng(0).integers(256, size=(8, 9, 12, 3), dtype=np.uint8)
+    ):
+        Image.fromarray(pixels).save(f"images/holiday/{index}.jpg")
+
+    result = follow("README.md")["result"]
+
+    assert result.report["macs"]["after"] <= 0.75 * result.report["macs"]["before"]
+    example = torch.randn(1, 3, 224, 224)
+    torch.testing.assert_close(secateur.load("pruned")(example), result.model(example))
+    assert Path("smaller.onnx").is_file()
+
+
+def test_the_guide(follow, capsys):
+    variables = follow("docs/guide.md")
+    assert type(variables["again"]) is variables["Net"]
+    for name in ("result", "trained", "smallest"):
+        assert variables[name].report["quality"]["accuracy"]["after"] > 85
+    assert float(re.findall(r"Accuracy +([\d.]+)%", capsys.readouterr().out)[-1]) > 90
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
