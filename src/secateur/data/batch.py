@@ -80,7 +80,9 @@ class BatchReader:
             if self._takes_list and all(isinstance(x, torch.Tensor) and x.ndim == first.ndim for x in rest):
                 return Batch((list(raw),))
             return Batch(tuple(raw[:needed]), {}, raw[needed] if len(raw) > needed else None)
-        inputs = Batch((list(first),)) if needed == 1 and isinstance(first, list | tuple) else self._read(first)
+        inputs = (
+            Batch((list(first),)) if needed == 1 and isinstance(first, list | tuple) else self._read(first)
+        )
         return Batch(inputs.args, inputs.kwargs, rest[0] if rest else None)
 
     def _from_mapping(self, raw: Mapping[str, Any]) -> Batch:

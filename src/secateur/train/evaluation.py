@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from secateur import distributed
@@ -73,25 +74,29 @@ def predict(
     with evaluating(model), without_tf32():
         if isinstance(model, nn.Module):
             placement = placement.fastest(lambda place: place(samples.example()).run(model))
-        spans = track(samples.spans(batch_size or placement.pass_size(example)), "Classifying")
-        mine = {span.start: _classify(model, placement(samples.fetch(span)), top) for span in spans}
-    by_start = {start: part for share in distributed.gathered(mine) for start, part in share.items()}
-    classes, probabilities, labels = zip(*(by_start[start] for start in sorted(by_start)), strict=True)
-    predictions = Predictions(
-        torch.cat(classes), torch.cat(probabilities), None if labels[0] is None else torch.cat(labels)
-    )
+        # One growing block: small tensors kept between the passes' large ones would fragment the heap.
+        rows, width = bytearray(), 0
+        for span in track(samples.spans(batch_size or placement.pass_size(example)), "Classifying"):
+            part = _classify(model, placement(samples.fetch(span)), top)
+            width = 1 + part.shape[1]
+            rows += F.pad(part, (1, 0), value=span.start).numpy().tobytes()
+    shares = distributed.gathered((rows, width))
+    table = torch.cat([torch.frombuffer(x, dtype=torch.float64).view(-1, n) for x, n in shares if n])
+    table = table[table[:, 0].argsort(stable=True)]
+    labels, (classes, probabilities) = table[:, 1], table[:, 2:].chunk(2, 1)
+    predictions = Predictions(classes.long(), probabilities.float(), None if labels[0] < 0 else labels.long())
     if predictions.top_probabilities.isnan().any():
         raise SecateurError("the model's output holds NaN or infinity")
     return predictions
 
 
-def _classify(
-    model: Callable[..., Any], batch: Batch, top: int
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+def _classify(model: Callable[..., Any], batch: Batch, top: int) -> torch.Tensor:
+    """For each sample: its label or -1, the likeliest classes, and their probabilities."""
     scores = class_scores(batch.run(model))
     if scores is None:
         raise SecateurError("the model's output is not a row of class scores per sample; pass `evaluate`")
     probabilities, classes = scores.softmax(1).topk(min(top, scores.shape[1]))
     if (labels := class_labels(batch.target)) is not None:
         check_range(labels := labels.cpu(), scores.shape[1])
-    return classes.cpu(), probabilities.cpu(), labels
+    columns = torch.full((len(scores),), -1) if labels is None else labels, classes, probabilities
+    return torch.column_stack([column.cpu().double() for column in columns])
