@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map_only
 from secateur.data import Batch
 from secateur.graph.plain import forgetting
 
-_CPU_PASS_ELEMENTS = 8 * 3 * 224 * 224  # larger batches fall out of the cache
-_ACCELERATOR_PASS_ELEMENTS = 8 * _CPU_PASS_ELEMENTS
+# The most input elements, and samples. On a CPU, larger maps fall out of the cache and cause page faults.
+_CPU_PASS = 8 * 3 * 224 * 224, 64
+_ACCELERATOR_PASS = 64 * 3 * 224 * 224, 256
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class Placement:
 
     def pass_size(self, example: Batch) -> int:
         """The batch size for forward passes over inputs like these."""
-        room = _CPU_PASS_ELEMENTS if self.device.type == "cpu" else _ACCELERATOR_PASS_ELEMENTS
-        return max(1, min(256, room // elements_per_sample(example)))
+        room, most = _CPU_PASS if self.device.type == "cpu" else _ACCELERATOR_PASS
+        return max(1, min(most, room // elements_per_sample(example)))
 
     @property
     def has_fast_bfloat16(self) -> bool:
