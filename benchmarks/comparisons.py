@@ -5,6 +5,9 @@ import json
 from secateur.data import as_samples
 from secateur.images import ImageDataset
 
+HIDDEN_LAYERS = ("classifier.0", "classifier.2")
+"""Of the VGGs. They stay whole at a global rate, because the published rates count convolutions' channels."""
+
 
 def splits_for(model, origin, images, held_out):
     """The training images less the last `held_out`, those, and the test images."""

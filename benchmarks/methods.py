@@ -10,7 +10,7 @@ import argparse
 import json
 from pathlib import Path
 
-from comparisons import results_table, splits_for, widths_table, write
+from comparisons import HIDDEN_LAYERS, results_table, splits_for, widths_table, write
 
 import secateur
 from secateur import storage
@@ -20,13 +20,14 @@ from secateur.methods import METHODS, Adaptive, Cluster, Similarity, Slimming
 from secateur.models import build
 
 HELD_OUT, VALIDATION = 5000, 2000
-VGG_EPOCHS, FINAL_STEPS = 15, 150
+VGG_EPOCHS, FINAL_STEPS, BATCH_SIZE = 12, 300, 64
 
-# Sized for one CPU core. Sparsity training is 25 times shorter than by default, so its penalty is stronger.
+# Sized for one CPU core. A stronger penalty makes up for short sparsity training, and a higher learning rate
+# for short compensation.
 SPARSE = {"sparse_epochs": 0.4, "sparsity": 0.01}
 SETTINGS = {
-    "adaptive": Adaptive(compensation_steps=5, least_step=0.05),
-    "cluster": Cluster(layer_steps=10),
+    "adaptive": Adaptive(tolerance=0.003, compensation_steps=10, learning_rate=0.005, least_step=0.1),
+    "cluster": Cluster(layer_steps=20),
     "slimming": Slimming(rounds=1, **SPARSE),
     "similarity": Similarity(**SPARSE),
 }
@@ -52,7 +53,8 @@ def run(part, arguments, images):
 
     def add(method, budgets, steps=FINAL_STEPS, variant=""):
         options = {"val": held_out[:VALIDATION], "test": test, "kind": kind, "round_to": 1}
-        training = secateur.Training(steps=steps)
+        options["ignore"] = HIDDEN_LAYERS if part == "rates" else ()
+        training = secateur.Training(steps=steps, batch_size=BATCH_SIZE)
         found = secateur.compare(model, data, methods=[method], budgets=budgets, training=training, **options)
         for row in found["rows"]:
             rate = f" {1 - row['budget']:.0%}" if part == "rates" else ""
@@ -68,11 +70,9 @@ def run(part, arguments, images):
     for name in arguments.methods:
         if part != "rates" or name in ("adaptive", "l1"):
             *_, last = add(SETTINGS.get(name, name), budgets)
-            if name == "adaptive":  # is its gain only that of its extra training?
-                steps = (
-                    FINAL_STEPS + last["search_images"] * FINAL_STEPS // last["notes"]["training"]["images"]
-                )
-                add("l1", budgets[-1:], steps, ", trained as long as `adaptive`")
+            if name == "adaptive" and part != "rates":  # is its gain only that of its extra training?
+                steps = FINAL_STEPS + last["search_images"] // BATCH_SIZE
+                add("l1", budgets, steps, ", trained as long as `adaptive`")
 
 
 def main():

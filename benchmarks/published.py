@@ -10,7 +10,7 @@ import argparse
 from dataclasses import replace
 from pathlib import Path
 
-from comparisons import markdown, results_table, splits_for, widths_table, write
+from comparisons import HIDDEN_LAYERS, markdown, results_table, splits_for, widths_table, write
 
 import secateur
 from secateur import storage
@@ -51,7 +51,7 @@ def experiment(name, data, arguments):
             epochs=arguments.retraining,
             val=val,
             test=test,
-            ignore=["classifier.0", "classifier.2"],  # the published rates count convolutions' channels
+            ignore=HIDDEN_LAYERS,
             round_to=1,
             checkpoints=work / part,
         )
