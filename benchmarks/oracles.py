@@ -5,9 +5,11 @@ layers. A wrong tie makes that about 1, and rounding about 1e-6.
 """
 
 from contextlib import contextmanager
+from math import prod
 
 import numpy as np
 import torch
+import torchvision  # noqa: F401  (it registers its operators)
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -20,6 +22,11 @@ from secateur.graph.surgery import copy_of, named_tensors
 
 TOLERANCE = 2e-3
 LAYERS = nn.modules.conv._ConvNd | nn.Linear
+_UNCOUNTED = {
+    torch.ops.torchvision.deform_conv2d: lambda x, weight, *_, out_shape: (
+        2 * prod(out_shape) * prod(weight[1:])
+    )
+}
 
 
 def enlivened(model):
@@ -38,7 +45,10 @@ def flop_counter():
     """PyTorch's own count, which sees attention on a CPU only if it is not fused."""
     torch.backends.mha.set_fastpath_enabled(False)
     try:
-        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        with (
+            sdpa_kernel(SDPBackend.MATH),
+            FlopCounterMode(display=False, custom_mapping=_UNCOUNTED) as counter,
+        ):
             yield counter
     finally:
         torch.backends.mha.set_fastpath_enabled(True)

@@ -137,7 +137,8 @@ def _require_right_graph(model, graph, example):
 
 def _counted(model, batch):
     """The outputs, and the operations by PyTorch's own count."""
-    with torch.no_grad(), oracles.flop_counter() as counter:
+    model.requires_grad_(False)  # under `no_grad`, the counter trips over a view of a parameter
+    with oracles.flop_counter() as counter:
         return tensors_in(batch.run(model)), counter.get_total_flops()
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
-from torch import nn
+from torch import fft, nn
 from torch.nn.utils import parametrizations
+from torchvision import ops
 
 from secateur.data import Batch
 
@@ -82,6 +83,11 @@ def _written_in_parts(m, x):
 def _standardised(m, x):
     weight = m.b.weight / m.b.weight.std((1, 2, 3), keepdim=True)
     return F.conv2d(x, weight, padding=1, groups=m.b.groups)
+
+
+def _in_frequency(m, x):
+    spectrum = fft.rfft2(x)
+    return fft.irfft2(torch.complex(*m.b(torch.cat([spectrum.real, spectrum.imag], 1)).chunk(2, 1)))
 
 
 def _halves():
@@ -218,6 +224,23 @@ CASES = {
     "transformer layer": Case(
         lambda: between(lambda m, x: image(m.b(tokens(x))),
                         b=nn.TransformerEncoderLayer(16, 2, 256, batch_first=True)), "b.linear1"),
+    "deformable": Case(
+        lambda: between(lambda m, x: m.b(x, m.c(x)), b=ops.DeformConv2d(16, 16, 3, padding=1),
+                        c=conv(16, 36)), "a b"),
+    "pooled regions": Case(
+        lambda: between(lambda m, x: ops.roi_pool(x, [torch.tensor([[0.0, 0, 5, 5]])] * len(x), 4)), "a"),
+    "patches put back": Case(lambda: between(lambda m, x: F.fold(F.unfold(x, 3), 8, 3)), "a"),
+    "filter in frequency": Case(
+        lambda: between(lambda m, x: fft.irfft2(fft.rfft2(x) * torch.view_as_complex(m.w)),
+                        w=torch.randn(16, 8, 5, 2)), "a"),
+    "convolution in frequency": Case(lambda: between(_in_frequency, b=conv(32, 32, 1)), "a b"),
+    "cosine similarity": Case(
+        lambda: between(lambda m, x: x * F.cosine_similarity(x, m.b(x))[:, None], b=conv(16, 16)), "a b"),
+    "best positions": Case(lambda: between(lambda m, x: x.gather(3, x.topk(4, 3).indices)), "a"),
+    "summary of positions": Case(lambda: between(lambda m, x: x - x.logsumexp(3, True)), "a"),
+    "best channels": Case(lambda: between(lambda m, x: x.topk(4, 1).values, after=4), ""),
+    "summary of channels": Case(lambda: between(lambda m, x: x - x.logsumexp(1, True)), ""),
+    "transform of channels": Case(lambda: between(lambda m, x: fft.fft(x, dim=1).real), ""),
     "channel softmax": Case(lambda: through(nn.Softmax(1)), ""),
     "convolution across channels": Case(
         lambda: between(lambda m, x: x * m.b(x.mean((2, 3))[:, None])[:, 0, :, None, None],

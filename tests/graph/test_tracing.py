@@ -57,7 +57,7 @@ def rescaled_by_a_tensor(m, x):
 
 
 def transformed(m, x):
-    return torch.fft.fft(x, dim=1).real
+    return x.renorm(2, 1, 1.0)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def transformed(m, x):
         (convolved, "conv2d at {} hard-codes their number"),
         (rescaled, "div at {} computes with their number"),
         (rescaled_by_a_tensor, "lift_fresh at {} computes with their number"),
-        (transformed, "there is no rule for fft_fft at {}"),
+        (transformed, "there is no rule for renorm at {}"),
     ],
 )
 def test_a_frozen_width_names_the_operator_and_the_line(run, words):

@@ -14,6 +14,7 @@ Rule = Callable[[Linker, Op], None]
 
 _TABLE: dict[Rule, str] = {
     layers.convolution: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
+    layers.deformable: "torchvision::deform_conv2d",
     layers.linear: "linear",
     layers.matmul: "matmul mm bmm addmm baddbmm",
     layers.einsum: "einsum",
@@ -27,23 +28,32 @@ _TABLE: dict[Rule, str] = {
         add sub mul div rsub multiply divide true_divide floor_divide pow square clip clamp where masked_fill
         relu relu6 leaky_relu elu selu celu gelu silu mish hardtanh hardswish hardsigmoid softplus log_sigmoid
         rrelu threshold hardshrink softshrink copy fill zero bernoulli normal
-        __and__ __or__ __iand__ __ior__""",
+        absolute negative subtract arctan arcsin arccos arctanh special_expit special_erf isfinite
+        greater greater_equal less less_equal not_equal complex polar __and__ __or__ __iand__ __ior__""",
     elementwise.like_first: """
         to _to_copy type_as detach clone lift_fresh dropout feature_dropout alpha_dropout uniform
+        feature_alpha_dropout fake_quantize_per_tensor_affine real imag conj
         zeros_like ones_like full_like empty_like rand_like randn_like""",
     elementwise.factory: "zeros ones full empty rand randn new_zeros new_ones new_full new_empty",
     elementwise.ignore: "item is_nonzero _local_scalar_dense equal allclose _assert_async",
     elementwise.reduction: """
         mean sum var std var_mean std_mean amax amin max min norm linalg_vector_norm""",
-    elementwise.along: "softmax _softmax log_softmax cumsum flip roll",
+    elementwise.summary: "prod logsumexp median aminmax argmax argmin any all",
+    elementwise.similarity: "cosine_similarity",
+    elementwise.along: """
+        softmax _softmax log_softmax cumsum cumprod flip roll rot90 sort argsort topk
+        fft_fft fft_ifft fft_rfft fft_irfft fft_fft2 fft_ifft2 fft_rfft2 fft_irfft2
+        fft_fftn fft_ifftn fft_rfftn fft_irfftn fft_fftshift fft_ifftshift""",
     elementwise.spatial: """
         max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d
         adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
         adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
         max_pool2d_with_indices max_unpool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d
         _upsample_nearest_exact2d upsample_linear1d upsample_bilinear2d upsample_bicubic2d
-        upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa""",
-    elementwise.resample: "grid_sampler torchvision::roi_align",
+        upsample_trilinear3d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
+        _upsample_nearest_exact1d _upsample_nearest_exact3d max_unpool3d
+        max_pool1d_with_indices max_pool3d_with_indices""",
+    elementwise.resample: "grid_sampler torchvision::roi_align torchvision::roi_pool",
     shapes.reshape: "view _unsafe_view reshape view_as reshape_as flatten unflatten squeeze unsqueeze",
     shapes.permute: "permute transpose t movedim moveaxis swapaxes swapdims numpy_T mT",
     shapes.expand: "expand expand_as broadcast_to",
@@ -53,12 +63,15 @@ _TABLE: dict[Rule, str] = {
     shapes.pixel_unshuffle: "pixel_unshuffle",
     shapes.channel_shuffle: "channel_shuffle",
     shapes.patches: "im2col",
+    shapes.unpatched: "col2im",
     shapes.windows: "unfold",
+    shapes.complex_parts: "view_as_real view_as_complex",
     indexing.concatenate: "cat concat concatenate",
     indexing.stack: "stack",
     indexing.split: "chunk split split_with_sizes tensor_split",
     indexing.gate: "glu",
     indexing.take_listed: "index_select",
+    indexing.take_each: "gather",
     indexing.take_range: "slice narrow",
     indexing.take_one: "select unbind",
     indexing.take_many: "index",

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from secateur.graph.linker import Linker
 from secateur.graph.parts import Axes
 from secateur.graph.tape import Op
@@ -50,12 +52,30 @@ def reduction(linker: Linker, op: Op) -> None:
         linker.freeze(axes[dim] for dim in reduced)  # the indices would mean other channels
     for dim in reduced:
         linker.read(op.inputs[0], dim)
-    kept = [
-        None if dim in reduced else axis
-        for dim, axis in enumerate(axes)
-        if op["keepdim"] or dim not in reduced
-    ]
-    return linker.emit(kept)
+    return linker.emit(_without(axes, reduced, op["keepdim"]))
+
+
+def summary(linker: Linker, op: Op) -> None:
+    """A reduction that a lost channel would upset, however small it was."""
+    axes = linker[op.inputs[0]]
+    reduced = _dims(op["dim"], len(axes))
+    linker.freeze(axes[dim] for dim in reduced)
+    linker.emit(_without(axes, reduced, op["keepdim"]))
+
+
+def similarity(linker: Linker, op: Op) -> None:
+    shapes = [linker.shape(value) for value in op.inputs]
+    shape = np.broadcast_shapes(*shapes)
+    axes = aligned(linker, shape, [(linker[v], linker.shape(v)) for v in op.inputs])
+    dim = op["dim"] % len(shape)
+    for value, own in zip(op.inputs, shapes, strict=True):
+        if len(shape) - dim <= len(own):
+            linker.read(value, dim - len(shape))
+    linker.emit(_without(axes, [dim], False))
+
+
+def _without(axes: Axes, dims: list[int], keepdim: bool) -> Axes:
+    return [None if dim in dims else axis for dim, axis in enumerate(axes) if keepdim or dim not in dims]
 
 
 def along(linker: Linker, op: Op) -> None:

@@ -50,6 +50,18 @@ def take_listed(linker: Linker, op: Op) -> None:
     linker.emit(axes)
 
 
+def take_each(linker: Linker, op: Op) -> None:
+    source, index, axes = op["self"], op["index"], []
+    for dim, pair in enumerate(zip(linker[source], linker[index], strict=True)):
+        follows = (
+            dim != op["dim"] % len(linker[source]) and linker.shape(source)[dim] == linker.shape(index)[dim]
+        )
+        if not follows:
+            linker.freeze(pair)
+        axes.append(linker.tie(*pair) if follows else None)
+    linker.emit(axes)
+
+
 def take_range(linker: Linker, op: Op) -> None:
     axes, dim = linker[op.inputs[0]], op["dim"]
     if (units := axes[dim]) is None:

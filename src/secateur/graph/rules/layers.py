@@ -57,6 +57,23 @@ def _grouped_columns(linker: Linker, weight: int, groups: int) -> Axis:
     return table.ravel()
 
 
+def deformable(linker: Linker, op: Op) -> None:
+    """Its patches lie wherever the offsets point, so it can be cut but not refitted."""
+    x, weight = op["input"], op["weight"]
+    macs = prod(linker.shape(op.outputs[0])) * prod(linker.shape(weight)[1:])
+    if op["groups"] > 1 or linker.is_live(weight):
+        linker.spend(macs, [])
+        return unknown(linker, op)
+    batch, inputs, *positions = linker[x]
+    filters, columns, *kernel = linker[weight]
+    linker.freeze([batch, *positions, *kernel, *linker[op["offset"]], *linker[op["mask"]]])
+    linker.spend(macs, [linker.tie(inputs, columns), filters])
+    if op["offset_groups"] > 1:
+        linker.balance(linker.units(x, 1).reshape(op["offset_groups"], -1))
+    _add_layer(linker, x, weight, op["bias"], linker.units(weight, 0), -3, direct=False)
+    return linker.emit([None, filters, None, None])
+
+
 def linear(linker: Linker, op: Op) -> None:
     if linker.is_live(op["weight"]) or len(linker.shape(op["weight"])) != 2:
         linker.spend(prod(linker.shape(op.outputs[0])) * linker.shape(op["input"])[-1], [])
@@ -85,9 +102,8 @@ def _add_layer(
     if not kind.get("depthwise"):
         linker.read(x, dim)
     if (name := tape.values[source].name) and linker.is_live(x):
-        linker.route.layers.append(
-            Layer(linker.index, name, linker.units(x, dim), outputs, dim, direct=source == weight, **kind)
-        )
+        kind.setdefault("direct", source == weight)
+        linker.route.layers.append(Layer(linker.index, name, linker.units(x, dim), outputs, dim, **kind))
         linker.produced.update(outputs.tolist())
 
 

@@ -142,10 +142,15 @@ def patches(linker: Linker, op: Op) -> None:
     _emit_channels(linker, op, linker.units(op.inputs[0], -3).repeat(prod(op["kernel_size"])), positions=1)
 
 
-def _emit_channels(linker: Linker, op: Op, channels: Axis, positions: int = 2) -> None:
+def unpatched(linker: Linker, op: Op) -> None:
+    units = linker.units(op.inputs[0], -2).reshape(-1, prod(op["kernel_size"]))
+    _emit_channels(linker, op, linker.tie_across(units, 0), dim=-2)
+
+
+def _emit_channels(linker: Linker, op: Op, channels: Axis, positions: int = 2, dim: int = -3) -> None:
     axes = linker[op.inputs[0]]
-    linker.freeze(axes[-2:])
-    linker.emit([*axes[:-3], channels if len(channels) > 1 else None, *[None] * positions])
+    linker.freeze(axes[dim + 1 :])
+    linker.emit([*axes[:dim], channels if len(channels) > 1 else None, *[None] * positions])
     if len(channels) == 1:
         linker.freeze([channels])
 
@@ -162,3 +167,11 @@ def windows(linker: Linker, op: Op) -> None:
     linker.freeze([axes[op["dimension"]]])
     axes[op["dimension"]] = None
     linker.emit([*axes, None])
+
+
+def complex_parts(linker: Linker, op: Op) -> None:
+    axes = linker[op.inputs[0]]
+    if op.name == "view_as_real":
+        return linker.emit([*axes, None])
+    linker.freeze(axes[-1:])
+    return linker.emit(axes[:-1])
