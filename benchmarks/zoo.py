@@ -225,7 +225,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a thread pool does not survive a fork
-    folder = options.out / options.set
+    folder = options.out
     folder.mkdir(parents=True, exist_ok=True)
     specs = options.only or (architectures.LISTED if options.set == "listed" else _families(folder))
     # In the sweep, timing in PyTorch saves two ONNX exports.
