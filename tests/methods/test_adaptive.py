@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from methods.nets import chain, job_and_target, labelled, pruned_to, same_weights
 
+from methods.nets import chain, job_and_target, labelled, pruned_to, same_weights
 from secateur import SecateurError
 from secateur.engine.allocation import Target
 from secateur.methods import Adaptive

@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
-from methods.nets import Mixed, chain, job_and_target, labelled, pruned_to, quick_methods, same_weights
 from torch import nn
 
 import secateur
+from methods.nets import Mixed, chain, job_and_target, labelled, pruned_to, quick_methods, same_weights
 from secateur import Runtime, SecateurError, Training
 from secateur.methods import L1, Adaptive, Cluster, Rank, Similarity, Slimming
 from secateur.train import Checkpoints

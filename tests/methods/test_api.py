@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 import torch
-from methods.nets import block, chain, head, labelled, same_weights
 from torch import nn
 
 import secateur
+from methods.nets import block, chain, head, labelled, same_weights
 from secateur import Runtime, SecateurError, Training, storage
 from secateur.api.training import train
 from secateur.data import as_samples

@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
-from methods.nets import chain, labelled, same_weights
 
+from methods.nets import chain, labelled, same_weights
 from secateur import Runtime, SecateurError, Training
 from secateur.api.setup import prepare
 from secateur.budget import Budget

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from methods.nets import block, chain, head, job_and_target, labelled, pruned_to
 from torch import nn
 
+from methods.nets import block, chain, head, job_and_target, labelled, pruned_to
 from secateur import Training
 from secateur.engine.calibration import Calibration
 from secateur.engine.clustering import centres_of_cliques, kernel_distances, order_distances
@@ -164,7 +164,7 @@ def test_rank_measures_maps_of_known_rank_and_removes_the_lowest():
     assert pruned_to(model, images, Rank(), 2)[1] == [[0, 2]]
 
 
-def test_rank_breaks_ties_by_energy_and_compares_with_the_original_network():
+def test_rank_breaks_ties_by_energy_and_stops_each_layer_at_its_own_error():
     model = passing_through(4, *passing_through(4), nn.Conv2d(4, 4, 1, bias=False))
     put(model[2].weight, np.diag([1, 1, 1, 10]))
     images = torch.tensor([3.0, 1, 4, 2]).view(1, 4, 1, 1).repeat(8, 1, 1, 1)
@@ -174,9 +174,7 @@ def test_rank_breaks_ties_by_energy_and_compares_with_the_original_network():
     assert errors == pytest.approx([1 / (9 + 1 + 16 + 4), 1 / (9 + 1 + 16 + 400)])
     assert max(errors) < pruned.notes["error_threshold"] <= (1 + 4) / 30
 
-    # With the second layer uncut, what the first one lost still shows in its output.
+    # The first layer now loses the channel that the second leans on. That is not held against the second.
     pruned, kept = pruned_to(model, images, Rank(), 5)
-    assert list(map(len, kept)) == [2, 3]
-    assert [layer["error"] for layer in pruned.notes["layers"]] == pytest.approx(
-        [5 / 30, 401 / 426], abs=1e-6
-    )
+    assert kept == [[0, 2], [0, 2, 3]]
+    assert [layer["error"] for layer in pruned.notes["layers"]] == pytest.approx([5 / 30, 1 / 426])

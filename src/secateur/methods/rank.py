@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from secateur.engine.allocation import Target
 from secateur.engine.calibration import Calibration
 from secateur.engine.maps import Reconstruction, ranks_and_energies
-from secateur.graph import Group, Plan
+from secateur.graph import Group
 from secateur.methods.base import Job, Pruned, Pruner
 from secateur.methods.recipe import Recipe, Stage, in_proportion, keeping_best
 from secateur.progress import track
@@ -37,10 +37,10 @@ class Rank(Recipe):
         groups, calibration = job.graph.groups, Calibration(job.model, job.graph, job.data[: self.samples])
         ranks, energies = ranks_and_energies(calibration)
         importance = {g: np.lexsort((energies[g.units], ranks[g.units])).argsort() for g in groups}
-        reconstruction = Reconstruction(calibration)
+        errors = _Errors(calibration, importance)
 
         def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
-            threshold, widths = _search(reconstruction, importance, target)
+            threshold, widths = _search(errors, target)
             if not target.is_close(widths):
                 widths = in_proportion(target, list(target.cost.sizes - widths))
             plan = keeping_best(importance, widths)
@@ -48,9 +48,9 @@ class Rank(Recipe):
                 {
                     "group": group.name,
                     "mean_rank": float(ranks[group.units].mean()),
-                    "error": reconstruction.error(group, plan),
+                    "error": errors.at(group, len(plan[group])),
                 }
-                for group in reconstruction.sweep(plan)
+                for group in errors.sweep()
             ]
             notes = {"error_threshold": threshold, "layers": layers}
             return self.finish(job, self.cut(job, Stage.whole(job), plan), checkpoints, notes)
@@ -58,9 +58,19 @@ class Rank(Recipe):
         return prune
 
 
-def _search(
-    reconstruction: Reconstruction, importance: dict[Group, np.ndarray], target: Target
-) -> tuple[float | None, np.ndarray]:
+class _Errors:
+    """The layers go from output to input, so each is judged on uncut inputs, whatever the threshold.
+
+    In the other order, the first layers would use up the allowance of all that follow.
+    """
+
+    def __init__(self, calibration: Calibration, importance: dict[Group, np.ndarray]) -> None:
+        reconstruction = Reconstruction(calibration)
+        self.sweep = reconstruction.sweep
+        self.at = cache(lambda g, width: reconstruction.error(g, g.best(importance[g], width)))
+
+
+def _search(errors: _Errors, target: Target) -> tuple[float | None, np.ndarray]:
     """The lowest threshold that meets the target, if any does, and its widths."""
     if target.is_met(target.cost.sizes):
         return 0.0, target.cost.sizes
@@ -68,7 +78,7 @@ def _search(
     found: tuple[float | None, np.ndarray] = None, np.array([options[-1] for options in target.options])
     for _ in track(range(_BISECTIONS), "Searching thresholds"):
         threshold = (low * high) ** 0.5
-        widths = widths_under(threshold, reconstruction, importance, target)
+        widths = _widths_under(threshold, errors, target)
         if not target.is_met(widths):
             low = threshold
             continue
@@ -78,17 +88,10 @@ def _search(
     return found
 
 
-def widths_under(
-    threshold: float, reconstruction: Reconstruction, importance: dict[Group, np.ndarray], target: Target
-) -> np.ndarray:
-    """Each group's width just before the error, with the earlier groups already cut, reaches `threshold`."""
-    plan: Plan = {}
-    options = dict(zip(target.graph.groups, target.options, strict=True))
-
-    def error(group: Group, width: int) -> float:
-        return reconstruction.error(group, plan | {group: group.best(importance[group], width)})
-
-    for group in reconstruction.sweep(plan):
-        crossing = bisect_left(options[group].tolist(), threshold, 1, key=partial(error, group))
-        plan[group] = group.best(importance[group], options[group][crossing - 1])
-    return np.array([len(plan[group]) for group in options])
+def _widths_under(threshold: float, errors: _Errors, target: Target) -> np.ndarray:
+    """Each group's width just before its error reaches `threshold`."""
+    options, widths = dict(zip(target.graph.groups, target.options, strict=True)), {}
+    for group in errors.sweep():
+        crossing = bisect_left(options[group].tolist(), threshold, 1, key=partial(errors.at, group))
+        widths[group] = options[group][crossing - 1]
+    return np.array([widths[group] for group in options])
