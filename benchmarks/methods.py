@@ -8,6 +8,7 @@ Each part writes PART.json and PART.md in OUT. Running some methods again replac
 
 import argparse
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from comparisons import HIDDEN_LAYERS, results_table, splits_for, widths_table, write
@@ -19,7 +20,7 @@ from secateur.images import open_splits
 from secateur.methods import METHODS, Adaptive, Cluster, Similarity, Slimming
 from secateur.models import build
 
-HELD_OUT, VALIDATION = 5000, 2000
+HELD_OUT, VALIDATION = 5000, {"resnet20": 1000, "vgg16": 2000, "rates": 2000}
 VGG_EPOCHS, FINAL_STEPS, BATCH_SIZE = 12, 300, 64
 
 # Sized for one CPU core. A stronger penalty makes up for short sparsity training, and a higher learning rate
@@ -52,7 +53,7 @@ def run(part, arguments, images):
     rows = {row["label"]: row for row in json.loads(earlier.read_text())["rows"]} if earlier.exists() else {}
 
     def add(method, budgets, steps=FINAL_STEPS, variant=""):
-        options = {"val": held_out[:VALIDATION], "test": test, "kind": kind, "round_to": 1}
+        options = {"val": held_out[: VALIDATION[part]], "test": test, "kind": kind, "round_to": 1}
         options["ignore"] = HIDDEN_LAYERS if part == "rates" else ()
         training = secateur.Training(steps=steps, batch_size=BATCH_SIZE)
         found = secateur.compare(model, data, methods=[method], budgets=budgets, training=training, **options)
@@ -68,11 +69,14 @@ def run(part, arguments, images):
         return found["rows"]
 
     for name in arguments.methods:
+        method = SETTINGS.get(name, name)
+        if part == "rates" and name == "adaptive":
+            method = replace(method, learning_rate=Adaptive.learning_rate)  # the published one
         if part != "rates" or name in ("adaptive", "l1"):
-            *_, last = add(SETTINGS.get(name, name), budgets)
-            if name == "adaptive" and part != "rates":  # is its gain only that of its extra training?
-                steps = FINAL_STEPS + last["search_images"] // BATCH_SIZE
-                add("l1", budgets, steps, ", trained as long as `adaptive`")
+            *_, last = add(method, budgets)
+        if part == "vgg16" and name == "adaptive":  # is its gain only that of its extra training?
+            steps = FINAL_STEPS + last["search_images"] // BATCH_SIZE
+            add("l1", budgets, steps, ", trained as long as `adaptive`")
 
 
 def main():
