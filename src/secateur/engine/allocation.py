@@ -1,16 +1,19 @@
 """Turn a budget into a width for each group."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.optimize import isotonic_regression
 
+from secateur.engine.blocks import Block
 from secateur.engine.cost import Cost
 from secateur.errors import BudgetError
-from secateur.graph import Graph
+from secateur.graph import Graph, Group
 
+BLOCK_WEIGHT = 1.0
 TOLERANCE = 0.01
 """How far under its limit a result may fall, as a share of the original cost."""
 
@@ -23,15 +26,34 @@ class Target:
     cost: Cost
     limit: float
     round_to: int = 1
+    blocks: Sequence[Block] = ()
+    """Those that may go whole."""
+    graded: bool = False
+    """Round narrow groups more finely than `round_to`, since each of their channels matters more."""
 
     @cached_property
     def options(self) -> list[np.ndarray]:
         """Each group's allowed widths, from its own downwards."""
-        return [np.array(group.widths(self.round_to)) for group in self.graph.groups]
+        return [np.array(self._widths(group)) for group in self.graph.groups]
+
+    def _widths(self, group: Group) -> list[int]:
+        if not self.graded:
+            return group.widths(self.round_to)
+        multiple = min(self.round_to, 16 if group.size >= 256 else 8 if group.size >= 128 else 4)
+        rounded = set(group.widths(multiple))
+        return [width for width in group.widths() if width in rounded or (width < 16 and multiple <= 4)]
+
+    @property
+    def narrowest(self) -> np.ndarray:
+        return np.array([widths[-1] for widths in self.options], int)
 
     @property
     def least(self) -> float:
-        return self.cost(np.array([widths[-1] for widths in self.options], int))
+        return self.without(self.blocks).cost(self.narrowest)
+
+    def without(self, blocks: Sequence[Block]) -> "Target":
+        """The target for the widths, once these blocks have gone and the others stay."""
+        return replace(self, cost=self.cost.without(op for b in blocks for op in b.call.ops), blocks=())
 
     def is_met(self, widths: np.ndarray) -> bool:
         return self.cost(widths) <= self.limit
@@ -44,9 +66,10 @@ class Target:
             return
         reasons = Counter(frozen.reason for frozen in self.graph.frozen)
         frozen = "; ".join(f"{count} layer(s) because {reason}" for reason, count in reasons.most_common(3))
+        share = np.ceil(1000 * self.least / self.cost.whole) / 10
         raise BudgetError(
-            f"cannot get down to {self.limit:,.0f} {self.cost.unit}: the smallest model has {self.least:,.0f} "
-            f"({np.ceil(1000 * self.least / self.cost.whole) / 10}% of the original). Frozen: {frozen or 'nothing'}"
+            f"cannot get down to {self.limit:,.0f} {self.cost.unit}: the smallest model has "
+            f"{self.least:,.0f} ({share}% of the original). Frozen: {frozen or 'nothing'}"
         )
 
 
@@ -61,6 +84,29 @@ def by_damage(target: Target, damage: list[np.ndarray]) -> np.ndarray:
         # Where nothing is seen to matter, as in an untrained network, the cut spreads evenly.
         prices.append(hull + (1e-9 * max(curve[-1], 1e-30) + 1e-30) / widths[1:] ** 2)
     return _Walk(target, prices, per_cost=True).widths
+
+
+def with_blocks_by_damage(target: Target, damage: list[np.ndarray]) -> tuple[np.ndarray, list[Block]]:
+    """The widths, and the blocks to remove. Each block goes if that lowers the damage of the whole plan."""
+    target.require_reachable()
+
+    def harm_of(block: Block) -> float:
+        return BLOCK_WEIGHT * damage[block.last_group][-1]
+
+    def plan_without(blocks: list[Block]) -> tuple[float, np.ndarray, list[Block]]:
+        rest = target.without(blocks)
+        if rest.least > rest.limit:
+            return np.inf, rest.narrowest, blocks
+        widths = by_damage(rest, damage)
+        narrowing = sum(curve[-1 - width] for curve, width in zip(damage, widths, strict=True))
+        return narrowing + sum(map(harm_of, blocks)), widths, blocks
+
+    best = plan_without([])
+    saving = {block: target.cost.whole - target.without([block]).cost.whole for block in target.blocks}
+    for block in sorted(target.blocks, key=lambda block: harm_of(block) / max(saving[block], 1e-9)):
+        if harm_of(block) <= best[0] and (trial := plan_without([*best[2], block]))[0] <= best[0]:
+            best = trial
+    return best[1:]
 
 
 def by_priority(target: Target, priority: list[np.ndarray]) -> np.ndarray:

@@ -27,6 +27,8 @@ class Pass:
     batch: Batch
     route: Route
     program: Program
+    number: int
+    """Its place among the batches of all processes."""
     seed: int
 
 
@@ -46,7 +48,8 @@ class Calibration:
             program = self._program(batch)
             for route in self.graph.routes:
                 if route.tape.outline == program.tape.outline and not program.tape.failure:
-                    yield Pass(batch, route, program, int(samples.indices[span.start]))
+                    number = span.start // (span.stop - span.start)
+                    yield Pass(batch, route, program, number, int(samples.indices[span.start]))
                     break
 
     def _program(self, batch: Batch) -> Program:

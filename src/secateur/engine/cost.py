@@ -1,6 +1,8 @@
 """What a model costs, as a function of its groups' widths."""
 
+import copy
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import lil_array
@@ -16,6 +18,8 @@ class Cost:
     def __init__(self, graph: Graph, terms: Iterable[Term], unit: str) -> None:
         self.unit = unit
         self.sizes = np.array([group.size for group in graph.groups], int)
+        terms = list(terms)
+        self._ops = np.array([term.op for term in terms], int)
         factors = [(term.count, [axis for axis in term.axes if axis is not None]) for term in terms]
         self._counts = np.array([count for count, _ in factors], float)
         self._degree = max([1, *(len(axes) for _, axes in factors)])
@@ -35,6 +39,12 @@ class Cost:
     def __call__(self, widths: np.ndarray) -> float:
         return round(float(self._counts @ self._shares(widths).prod(1)), 3)
 
+    def without(self, ops: Iterable[int]) -> "Cost":
+        """The cost if these operators are not run."""
+        rest = copy.copy(self)
+        rest._counts = self._counts * ~np.isin(self._ops, list(ops))
+        return rest
+
     def slopes(self, widths: np.ndarray) -> np.ndarray:
         """What one channel of each group costs, at these widths."""
         shares = self._shares(widths)
@@ -46,7 +56,7 @@ class Cost:
 
 def macs(graph: Graph) -> Cost:
     """Multiply-accumulates for one sample, in convolutions, linear layers and matrix products."""
-    return Cost(graph, (Term(term.count / graph.batch_size, term.axes) for term in graph.route.macs), "MACs")
+    return Cost(graph, (replace(t, count=t.count / graph.batch_size) for t in graph.route.macs), "MACs")
 
 
 def parameters(graph: Graph, model: nn.Module) -> Cost:

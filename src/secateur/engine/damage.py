@@ -15,9 +15,13 @@ import torch
 from secateur import distributed
 from secateur.data import Samples
 from secateur.engine.calibration import Calibration
+from secateur.engine.products import product
 from secateur.engine.statistics import Inflow, Inflows, watch
-from secateur.graph import Graph
+from secateur.graph import Graph, Group
 from secateur.progress import track
+
+_OUTLASTS_ALL_LAYERS = 0.25
+_OUTLASTS_IN_STREAM = 0.5
 
 
 def damage_curves(
@@ -45,6 +49,26 @@ def damage_curves(
         seen += one.batch.size
     mean = distributed.total(total).cpu().numpy() / max(1, sum(distributed.gathered(seen)))
     return [np.append(0, mean[group.units]) for group in graph.groups]
+
+
+def lasting_shares(graph: Graph) -> list[float]:
+    """How much of each group's damage is likely to outlast the repair.
+
+    Each later layer's refit undoes some of it, and a residual stream is also refitted wherever it is
+    written. Groups that share a reader get no such credit: each was measured with the others standing in.
+    """
+    depths: dict[Group, list[float]] = {group: [] for group in graph.groups}
+    shares_a_reader = set[Group]()
+    for place, layer in enumerate(graph.layers, 1):
+        groups = [] if layer.depthwise else graph.groups_on(layer.inputs)
+        shares_a_reader.update(groups if len(groups) > 1 else ())
+        for group in groups:
+            depths[group].append(place / len(graph.layers))
+    return [
+        _OUTLASTS_ALL_LAYERS ** (1 - np.mean(own or [1]))
+        * (_OUTLASTS_IN_STREAM if len(own) > 1 and group not in shares_a_reader else 1)
+        for group, own in depths.items()
+    ]
 
 
 @dataclass(frozen=True)
@@ -84,7 +108,7 @@ def _add_change(
     assert gradient is not None
     own, x, g = terms[inflow], inflow.table(values), inflow.table(gradient)
     if own.analysis is not None and own.synthesis is not None:
-        x, g = torch.addmm(-inflow.mean @ own.analysis, x, own.analysis), g @ own.synthesis
+        x, g = product(x - inflow.mean, own.analysis), product(g, own.synthesis)
     samples = len(change) if len(x) % len(change) == 0 else 1
     per_sample = (x * g).unflatten(0, (samples, len(x) // samples)).sum(1)
     change[:samples].index_add_(1, own.turns, per_sample.double())

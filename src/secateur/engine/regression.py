@@ -1,20 +1,27 @@
 """Ridge regression of one layer's weights, judged after its activation function.
 
 An error that the activation flattens does no harm, so it is not worth fitting. Each step solves the normal
-equations for the error that does get through. Rows from held-out images choose the ridge, and when to stop.
+equations for the error that does get through. A step counts only if it also helps on held-out images.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
 from secateur import distributed
+from secateur.engine.products import gram, moment, product
 
-MOST_STEPS = 3
+Activation = Callable[[torch.Tensor], torch.Tensor]
+
+_RIDGE = 16
+"""Times the unknowns for each row, as a share of the inputs' energy."""
 _RIDGE_FACTOR = 4
-_PLENTY_OF_ROWS = 48
-"""For each unknown. With this many, the ridge hardly matters."""
+_RIDGE_LEVELS = 4
+_FEW_ROWS = 5
+"""For each unknown. With fewer, the best ridge varies enough to be worth a search."""
+_WORTHWHILE_GAIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Rows:
 
     x: torch.Tensor
     goal: torch.Tensor
+    """What the activation function should give."""
     base: torch.Tensor
     slope: torch.Tensor
     fitted: int
@@ -38,97 +46,122 @@ class _Fit:
 
 
 def regress(
-    rows: Rows, weights: torch.Tensor, activation: Callable[[torch.Tensor], torch.Tensor] | None, intercept: bool
+    rows: Rows, weights: torch.Tensor, activation: Activation | None, intercept: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Better `weights`, and a constant to add to their product. It overwrites `rows`."""
     problem = _Problem(rows, weights, activation, intercept)
-    best = problem.start
-    # Upstream cuts shrink the signal. Restoring each output's gain takes one unknown, so it comes first.
-    best = min(best, problem.along(best, problem.error(best), weights, 0), key=_by_error)
-    prior, error = best, problem.error(best)
-    pull, tried = problem.pull(error), {}
+    prior = problem.rescaled(weights)
+    error = problem.error(prior)
+    pull = problem.pull(error)
 
-    def attempt(level: int) -> float:
-        if level not in tried:
-            solver = problem.solver(level)
-            tried[level] = problem.along(prior, error, solver(pull), solver.ridge), solver
-        return tried[level][0].held_out_error
+    @cache
+    def attempt(level: int) -> tuple[_Fit, _Solver]:
+        solver = problem.solver(_RIDGE * _RIDGE_FACTOR**level)
+        return problem.along(prior, error, solver(pull), solver.ridge), solver
+
+    def error_at(level: int) -> float:
+        return attempt(level)[0].held_out_error
 
     level = 0
-    if problem.count < _PLENTY_OF_ROWS * weights.shape[1]:
-        step = 1 if attempt(1) < attempt(0) else -1
-        while abs(level) < 4 and attempt(level + step) < attempt(level) * 0.998:
+    if problem.count < _FEW_ROWS * weights.shape[1]:
+        step = 1 if error_at(1) < error_at(0) else -1
+        while abs(level) < _RIDGE_LEVELS and error_at(level + step) < 0.998 * error_at(level):
             level += step
-    attempt(level)
-    fit, solver = tried[level]
-    for steps in range(1, MOST_STEPS + 1):
-        gain = 1 - fit.held_out_error / max(best.held_out_error, 1e-30)
-        best = min(best, fit, key=_by_error)
-        if activation is None or gain < 0.01 or steps == MOST_STEPS:
-            break
-        error, strain = problem.error(fit), solver.ridge * problem.active_share * (fit.weights - prior.weights)
-        fit = problem.along(fit, error, solver(problem.pull(error) - strain), solver.ridge, strain)
-    return best.weights, best.shift - problem.mean @ (best.weights - weights)
+    fit, solver = attempt(level)
+    attempt.cache_clear()
+    best = _better(prior, fit)
+    if activation is not None and fit.held_out_error < (1 - _WORTHWHILE_GAIN) * prior.held_out_error:
+        error = problem.error(fit)
+        strain = solver.ridge * problem.active_share * (fit.weights - prior.weights)
+        direction = solver(problem.pull(error) - strain)
+        best = _better(fit, problem.along(fit, error, direction, solver.ridge, strain))
+    return best.weights.clone(), best.shift - problem.mean @ (best.weights - weights)
 
 
-def _by_error(fit: _Fit) -> float:
-    return fit.held_out_error
+def _better(fit: _Fit, rival: _Fit) -> _Fit:
+    return rival if rival.held_out_error < fit.held_out_error else fit
 
 
 class _Problem:
     def __init__(
-        self, rows: Rows, weights: torch.Tensor, activation: Callable[[torch.Tensor], torch.Tensor] | None, intercept: bool
+        self, rows: Rows, weights: torch.Tensor, activation: Activation | None, intercept: bool
     ) -> None:
         self.rows, self.intercept = rows, intercept
         self.count = sum(distributed.gathered(rows.fitted))
-        self.activation = (lambda z: activation(z.clone())) if activation else (lambda z: z)
-        self.wanted = self.activation(rows.goal)
-        self.active = rows.goal[:, : rows.fitted] > (0 if activation else -torch.inf)
+        self.activation = activation or torch.clone
+        self.floor = 0 if activation else -torch.inf
+        self.active = rows.goal[:, : rows.fitted] > self.floor
         self.active_share = self._sum(self.active) / self.count + 1e-3
         self.inverse_slope = rows.slope / (rows.slope.square() + 1e-6 * rows.slope.square().mean() + 1e-30)
-        result = rows.base.addcmul_(rows.x @ weights, rows.slope)
-        self.start = self._judged(weights, torch.zeros_like(rows.slope), result)
         self.mean = self._sum(rows.x[:, : rows.fitted]) / self.count * intercept
         self.x = rows.x.sub_(self.mean)[:, : rows.fitted]
         self.all_x = None
-        if weights.shape[1] > self.count:  # with fewer rows than unknowns, the smaller system is the dual one
+        if weights.shape[1] > self.count:  # with fewer rows than unknowns, the dual system is the smaller
             self.all_x = torch.cat([part.to(self.x.device) for part in distributed.gathered(self.x)], 1)
-        self.gram = distributed.total(_gram(self.x)) if self.all_x is None else _gram(self.all_x.mT)
+        self.gram = distributed.total(gram(self.x)) if self.all_x is None else gram(self.all_x.mT)
 
-    def solver(self, level: int) -> "_Solver":
+    def rescaled(self, weights: torch.Tensor) -> _Fit:
+        """Cuts upstream shrink the signal. Restoring each output's gain takes a single unknown."""
+        rows, centred = self.rows, product(self.rows.x, weights)
+        result = rows.base.addcmul_(centred, rows.slope).add_(self.mean @ weights * rows.slope)
+        start = self._judged(weights, torch.zeros_like(rows.slope), result)
+        return _better(start, self._stepped(start, self.error(start), weights, centred, 0, 0, most=1))
+
+    def solver(self, ridge: float) -> "_Solver":
         """The fewer the rows for each unknown, the more the old weights are trusted."""
         unknowns = self.x.shape[2]
         energy = self.gram.diagonal(0, 1, 2).sum(1)[:, None, None] / unknowns
-        strength = (4 * unknowns / self.count) * _RIDGE_FACTOR**level + 1e-3
-        return _Solver(self.gram, strength * energy + 1e-20, self.all_x)
+        return _Solver(self.gram, (ridge * unknowns / self.count + 1e-3) * energy + 1e-20, self.all_x)
 
     def error(self, fit: _Fit) -> torch.Tensor:
         """On the fitted rows, in the units of the product."""
         count = self.rows.fitted
-        return (self.wanted[:, :count] - self.activation(fit.result[:, :count])).mul_(self.inverse_slope)
+        return (
+            self.activation(fit.result[:, :count]).sub_(self.rows.goal[:, :count]).mul_(-self.inverse_slope)
+        )
 
     def pull(self, error: torch.Tensor) -> torch.Tensor:
-        return distributed.total(self.x.mT @ error)
+        return distributed.total(moment(self.x, error).contiguous())
 
     def along(
-        self, fit: _Fit, error: torch.Tensor, direction: torch.Tensor, ridge: torch.Tensor | float, strain: torch.Tensor | float = 0
+        self,
+        fit: _Fit,
+        error: torch.Tensor,
+        direction: torch.Tensor,
+        ridge: torch.Tensor,
+        strain: torch.Tensor | float = 0,
     ) -> _Fit:
-        """Move each output along `direction` as far as is best for it: one Newton step."""
-        shift = self._sum(error) / self.count * self.intercept
-        move = torch.baddbmm(shift, self.rows.x, direction)
+        stiffness = ridge * self.active_share * direction.square().sum(1, keepdim=True)
+        resistance = (strain * direction).sum(1, keepdim=True)
+        return self._stepped(fit, error, direction, product(self.rows.x, direction), stiffness, resistance)
+
+    def _stepped(
+        self,
+        fit: _Fit,
+        error: torch.Tensor,
+        direction: torch.Tensor,
+        move: torch.Tensor,
+        stiffness: torch.Tensor | float,
+        resistance: torch.Tensor | float,
+        most: float = torch.inf,
+    ) -> _Fit:
+        """One Newton step for each output, in two unknowns: how far to go along `direction`, and a shift."""
         fitted = move[:, : self.rows.fitted]
-        felt = fitted.square().mul_(self.active | (fit.result[:, : self.rows.fitted] > 0))
-        curvature = self._sum(felt) + ridge * self.active_share * direction.square().sum(1, keepdim=True)
-        descent = self._sum(fitted * error) - (strain * direction).sum(1, keepdim=True)
-        distance = torch.where(curvature > 0, descent / curvature, 0)
-        if not isinstance(ridge, torch.Tensor):
-            distance = distance.clamp(-0.5, 1)
-        result = move.mul_(distance * self.rows.slope).add_(fit.result)
-        return self._judged(fit.weights + distance * direction, fit.shift + distance * shift, result)
+        felt = (self.active | (fit.result[:, : self.rows.fitted] > self.floor)).to(move.dtype)
+        count, total_error = self._sum(felt).clamp(min=1), self._sum(error) * self.intercept
+        centre = self._sum(felt.mul_(fitted)) / count * self.intercept
+        curvature = self._sum(felt.mul_(fitted)) * 1.001 - count * centre.square() + stiffness
+        descent = self._sum(torch.mul(fitted, error, out=felt)) - centre * total_error - resistance
+        distance = torch.where(curvature > 0, descent / curvature, 0).clamp(-most / 2, most)
+        shift = total_error / count - distance * centre
+        result = torch.addcmul(fit.result, move, distance * self.rows.slope, out=move).add_(
+            shift * self.rows.slope
+        )
+        return self._judged(fit.weights + distance * direction, fit.shift + shift, result)
 
     def _judged(self, weights: torch.Tensor, shift: torch.Tensor, result: torch.Tensor) -> _Fit:
         count = self.rows.fitted
-        error = (self.wanted[:, count:] - self.activation(result[:, count:])).square().sum()
+        error = (self.rows.goal[:, count:] - self.activation(result[:, count:])).square().sum()
         return _Fit(weights, shift, result, float(distributed.total(error).nan_to_num(torch.inf)))
 
     def _sum(self, table: torch.Tensor) -> torch.Tensor:
@@ -149,12 +182,3 @@ class _Solver:
         if self._x is None:
             return torch.cholesky_solve(right, self._factor)
         return (right - self._x.mT @ torch.cholesky_solve(self._x @ right, self._factor)) / self.ridge
-
-
-def _gram(x: torch.Tensor) -> torch.Tensor:
-    """xᵀx. It is symmetric, so of a large one only the blocks on and below the diagonal are multiplied."""
-    if x.shape[2] < 256:
-        return x.mT @ x
-    left, right = x.chunk(2, 2)
-    corner = right.mT @ left
-    return torch.cat([torch.cat([_gram(left), corner.mT], 2), torch.cat([corner, _gram(right)], 2)], 1)

@@ -49,7 +49,7 @@ def find_sites(route: Route) -> tuple[list[Site], list[int]]:
 def _site(tape: Tape, layer: Layer, claimed: set[int]) -> Site:
     source, value = tape.ops[layer.op].inputs[0], tape.ops[layer.op].outputs[0]
     overwritten = [i for i in tape.users[source] if i > layer.op and tape.ops[i].func._schema.is_mutable]
-    tail, dim = [], len(tape.values[value].shape) + layer.dim
+    tail, dim = list[int](), len(tape.values[value].shape) + layer.dim
     while (index := sole_user(tape, value)) is not None:
         op = tape.ops[index]
         moved = _channels_after(tape, op, value, dim)

@@ -1,4 +1,4 @@
-"""Second moments of the channels that each reader takes in, and of the output's gradient with respect to them."""
+"""Second moments of the channels that each reader takes in, and of the output's gradient there."""
 
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
@@ -10,6 +10,7 @@ import torch
 from secateur import distributed
 from secateur.data import Samples
 from secateur.engine.calibration import Calibration, Pass
+from secateur.engine.products import gram
 from secateur.engine.weights import offsets
 from secateur.errors import SecateurError
 from secateur.graph import Layer
@@ -19,9 +20,11 @@ from secateur.progress import track
 
 MAX_CORRELATED = 8192
 """A reader of more channels than this has no covariance matrix, only variances."""
-SHRINKAGE = 1.0
-TEMPERATURE = 0.0
-POSITIONS = 32
+_POSITIONS = 32
+"""Rows from each sample, at least."""
+_LEAST_CLASSES = 5
+_TEMPERATURE = 2.0
+"""In standard deviations of the scores."""
 
 
 class Inflow:
@@ -51,7 +54,7 @@ class Inflow:
 
     def observe(self, values: torch.Tensor, gradient: torch.Tensor | None, samples: int) -> None:
         table = self.table(values)
-        wanted = samples * max(POSITIONS, len(self.units) // 8)
+        wanted = samples * max(_POSITIONS, len(self.units) // 8)
         # An odd stride does not fall into step with a map's rows.
         chosen = slice(None, None, ceil(len(table) / wanted) - 1 | 1 if len(table) > wanted else 1)
         if not len(rows := table[chosen]):
@@ -86,9 +89,7 @@ class Inflow:
         group = torch.arange(len(self.units), device=self.spread.device) // per_group
         covariance = self.spread.double() * (group[:, None] == group)
         variance = covariance.diagonal().clamp_(min=0)
-        variance += (variance + 1e-3 * variance.mean() + 1e-20) * (
-            SHRINKAGE * per_group / max(self.rows, 1) + 1e-3
-        )
+        variance += (variance + 1e-3 * variance.mean() + 1e-20) * (per_group / max(self.rows, 1) + 1e-3)
         return covariance
 
     @cached_property
@@ -173,10 +174,11 @@ def _judged(one: Pass) -> set[int]:
 def _direction(output: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
     """Random signs, scaled so that each output weighs the same whatever its size and units."""
     signs = torch.empty_like(output).bernoulli_(generator=noise).mul_(2).sub_(1)
-    if TEMPERATURE and output.ndim == 2:
-        p = (output / TEMPERATURE).softmax(1)
-        v = p.sqrt() * signs
-        return v - p * v.sum(1, keepdim=True)
+    if output.ndim == 2 and output.shape[1] >= _LEAST_CLASSES and output.isfinite().all():
+        # Among class scores the high ones matter most, and a shift of them all hardly matters.
+        shares = (output / (_TEMPERATURE * output.std(1, keepdim=True) + 1e-12)).softmax(1)
+        signs *= (shares * output.shape[1]).sqrt()
+        signs -= 0.9 * shares * signs.sum(1, keepdim=True)
     finite = output.nan_to_num(0, 0, 0)
     energy = (finite - finite.mean() * (finite.numel() > 1)).square().sum() / len(torch.atleast_1d(output))
     return signs * output.isfinite() / (energy.sqrt() + 1e-12)
@@ -199,6 +201,6 @@ def _repeats(units: np.ndarray) -> int:
 
 def _add_moment(moment: torch.Tensor, rows: torch.Tensor, weight: float = 1) -> None:
     if moment.ndim == 2:
-        moment.addmm_(rows.T, rows, alpha=weight)
+        moment.add_(gram(rows), alpha=weight)
     else:
         moment += weight * rows.square().sum(0)

@@ -40,22 +40,16 @@ class Problem:
         if self.width == 1:
             damage = self.q.diagonal(0, 1, 2) / self.p.diagonal(0, 1, 2)
         else:
-            blocks = (
-                -1,
-                self.p.shape[1] // self.width,
-                self.width,
-                self.p.shape[1] // self.width,
-                self.width,
-            )
+            channels = self.p.shape[1] // self.width
+            blocks = (-1, channels, self.width, channels, self.width)
             p, q = (x.reshape(blocks).diagonal(0, 1, 3).movedim(-1, 1) for x in (self.p, self.q))
             damage = torch.linalg.solve(p, q).diagonal(0, 2, 3).sum(-1)
         return damage.sum(0).cpu().numpy()
 
     def among(self, channels: np.ndarray) -> "Problem":
         columns = self._columns(channels)
-        return Problem(
-            *(x.index_select(1, columns).index_select(2, columns) for x in (self.p, self.q)), self.width
-        )
+        p, q = (x.index_select(1, columns).index_select(2, columns) for x in (self.p, self.q))
+        return Problem(p, q, self.width)
 
     def remove(self, channels: np.ndarray) -> None:
         gone = self._columns(channels)

@@ -6,6 +6,7 @@ from secateur.errors import SecateurError
 from secateur.goals.drop import meet_drop
 from secateur.goals.outcome import Outcome
 from secateur.goals.size import meet_size
+from secateur.goals.speed import meet_speed
 from secateur.goals.stopwatch import Stopwatch
 from secateur.methods import Job, Method
 
@@ -15,9 +16,8 @@ def meet(
 ) -> Outcome:
     if round_to is not None and (type(round_to) is not int or round_to < 1):
         raise SecateurError(f"round_to must be a whole number of at least 1, not {round_to!r}")
-    if budget.kind == "max_drop":
-        return meet_drop(job, method, budget, round_to, Stopwatch(job, runtime))
-    return meet_size(job, method, budget, round_to, Stopwatch(job, runtime))
+    search = {"max_drop": meet_drop, "speedup": meet_speed}.get(budget.kind, meet_size)
+    return search(job, method, budget, round_to, Stopwatch(job, runtime))
 
 
 __all__ = ["Outcome", "meet"]

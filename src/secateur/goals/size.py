@@ -22,13 +22,12 @@ def meet_size(
     measure = cost_for(job, budget.kind)
     first = size_target(job, measure, budget.limit(measure.whole), round_to)
     first.require_reachable()
-    coarser = [
-        Target(job.graph, measure, first.limit, n) for n in _MULTIPLES if not round_to and n > first.round_to
-    ]
-    prune, outcomes = method.study(job), []
+    coarser = [] if round_to else [Target(job.graph, measure, first.limit, n) for n in _MULTIPLES]
+    prune, outcomes = method.study(job), list[Outcome]()
     for target in [first, *(target for target in coarser if target.least <= target.limit)]:
-        pruned = prune(target, job.checkpoints / f"multiple-{target.round_to}")
-        outcomes.append(Outcome(pruned, stopwatch(pruned.model), {"round_to": target.round_to}))
+        pruned = prune(target, job.checkpoints / f"rounding-{len(outcomes)}")
+        notes = {"round_to": None if target.graded else target.round_to}
+        outcomes.append(Outcome(pruned, stopwatch(pruned.model), notes))
         if not outcomes[-1].timing.is_slower:
             return outcomes[-1]
     log.warning("the pruned model is slower than the original in %s", outcomes[0].timing.runtime)
@@ -42,8 +41,8 @@ def cost_for(job: Job, kind: str) -> cost.Cost:
 
 
 def size_target(job: Job, measure: cost.Cost, limit: float, round_to: int | None) -> Target:
-    """By default widths are multiples of 4, unless the model is too small to meet the limit closely so."""
-    target = Target(job.graph, measure, limit, round_to or _MULTIPLES[0])
+    """By default the rounding is graded, unless the model is too small to meet the limit closely so."""
+    target = Target(job.graph, measure, limit, round_to or _MULTIPLES[-1], graded=not round_to)
     if round_to or (target.least <= limit and target.is_close(uniformly(target))):
         return target
     return Target(job.graph, measure, limit)

@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from secateur.engine.allocation import Target, by_damage
+from secateur.data import Samples
+from secateur.engine.allocation import Target, with_blocks_by_damage
+from secateur.engine.blocks import Block
 from secateur.engine.calibration import Calibration
-from secateur.engine.damage import damage_curves
+from secateur.engine.damage import damage_curves, lasting_shares
 from secateur.engine.repair import cut_and_repair
 from secateur.engine.statistics import gather
 from secateur.engine.surgeon import removal_orders
@@ -15,12 +17,15 @@ from secateur.errors import SecateurError
 from secateur.methods.base import CALIBRATION_SAMPLES, Job, Method, Pruned, Pruner
 from secateur.train import Checkpoints
 
+_FOR_STATISTICS = 384
+_FOR_DAMAGE = 192
 _CURVE_POINTS = 33
 
 
 @dataclass(frozen=True)
 class Auto(Method):
     name: ClassVar[str] = "auto"
+    removes_blocks: ClassVar[bool] = True
 
     samples: int = CALIBRATION_SAMPLES
     """The most calibration samples to use."""
@@ -30,24 +35,33 @@ class Auto(Method):
             raise SecateurError(f"auto: samples must be at least 1, not {self.samples}")
 
     def study(self, job: Job) -> Pruner:
-        graph, samples = job.graph, job.data[: self.samples]
-        calibration = Calibration(job.model, graph, samples)
-        held_out = min(256, -(-len(samples) // 3))
-        inflows = gather(calibration, samples[: max(1, min(512, len(samples) - held_out))], gradients=True)
-        orders = removal_orders(graph, inflows)
-        damage = damage_curves(calibration, samples[-held_out:], inflows, orders)
+        return _Study(job, job.data[: self.samples])
 
-        def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
-            widths = by_damage(target, damage)
-            plan = {
-                g: np.sort(order[-width:])
-                for g, order, width in zip(graph.groups, orders, widths, strict=True)
-            }
-            model = cut_and_repair(calibration, plan, inflows)
-            notes = {"calibration_samples": len(samples), "damage": _curves(job, damage)}
-            return Pruned(model, plan, notes | job.train_finally(model, checkpoints, distil=True))
 
-        return prune
+class _Study:
+    def __init__(self, job: Job, samples: Samples) -> None:
+        self.job, self.calibration = job, Calibration(job.model, job.graph, samples)
+        held_out = min(_FOR_DAMAGE, -(-len(samples) // 3))
+        fitted = samples[: max(1, min(_FOR_STATISTICS, len(samples) - held_out))]
+        self.inflows = gather(self.calibration, fitted, gradients=True)
+        self.orders = removal_orders(job.graph, self.inflows)
+        curves = damage_curves(self.calibration, samples[-held_out:], self.inflows, self.orders)
+        self.damage = [curve * share for curve, share in zip(curves, lasting_shares(job.graph), strict=True)]
+
+    def sketch(self, target: Target) -> tuple[np.ndarray, list[Block]]:
+        return with_blocks_by_damage(target, self.damage)
+
+    def __call__(self, target: Target, checkpoints: Checkpoints) -> Pruned:
+        widths, blocks = self.sketch(target)
+        kept = (np.sort(order[-width:]) for order, width in zip(self.orders, widths, strict=True))
+        plan = dict(zip(self.job.graph.groups, kept, strict=True))
+        model = cut_and_repair(self.calibration, plan, self.inflows, blocks)
+        notes = {
+            "calibration_samples": len(self.calibration.samples),
+            "damage": _curves(self.job, self.damage),
+        }
+        notes |= self.job.train_finally(model, checkpoints, distil=True)
+        return Pruned(model, plan, notes, [block.name for block in blocks])
 
 
 def _curves(job: Job, damage: list[np.ndarray]) -> dict[str, Any]:

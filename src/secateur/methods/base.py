@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
+import numpy as np
 from torch import nn
 
 from secateur.data import Samples
 from secateur.engine.allocation import Target
+from secateur.engine.blocks import Block
 from secateur.graph import Graph, Plan
 from secateur.graph.surgery import copy_of
 from secateur.train import Checkpoints, Training, evaluate, fit
@@ -45,15 +47,13 @@ class Job:
 
     def train_finally(self, model: nn.Module, checkpoints: Checkpoints, *, distil: bool) -> dict[str, Any]:
         """Train `model` in place, and give the notes on it."""
-        if not self.training.epochs:
+        if not (self.training.epochs if self.training.steps is None else self.training.steps):
             return {}
-        teacher = self.model if distil else None
-        options: dict[str, Any] = {"teacher": teacher, "loss": self.loss, "seed": self.seed}
-        return {
-            "training": vars(
-                fit(model, self.data, self.training, **options, checkpoints=checkpoints / "final")
-            )
-        }
+        options: dict[str, Any] = {"teacher": self.model if distil else None, "loss": self.loss}
+        history = fit(
+            model, self.data, self.training, **options, seed=self.seed, checkpoints=checkpoints / "final"
+        )
+        return {"training": history.to_json()}
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,12 +70,21 @@ class Pruned:
 Pruner = Callable[[Target, Checkpoints], Pruned]
 
 
+@runtime_checkable
+class Sketcher(Protocol):
+    """A pruner that can tell quickly what shape it would give the model."""
+
+    def sketch(self, target: Target) -> tuple[np.ndarray, list[Block]]:
+        """The widths, and the blocks that go."""
+
+
 class Method(ABC):
     """A method's settings. Each is a frozen dataclass."""
 
     name: ClassVar[str]
     default_epochs: ClassVar[float] = 0
     needs_validation: ClassVar[bool] = False
+    removes_blocks: ClassVar[bool] = False
 
     def check(self, job: Job) -> None:  # noqa: B027
         """Raise, before any work, if the job lacks something that the method needs."""

@@ -1,0 +1,46 @@
+"""The matrix products that take most of the engine's time.
+
+On a CPU they go to oneDNN, which uses AVX-512 wherever it is present. PyTorch's default, MKL, leaves it
+unused on AMD processors, and takes twice as long there.
+"""
+
+import torch
+
+_ROWS_IN_CACHE = 2048
+_COLUMNS = 256
+
+
+def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """a @ b, for matrices or stacks of them."""
+    if not _suits_onednn(a, b):
+        return a @ b
+    left, right = a.flatten(0, -2), b.flatten(0, -2).T
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "").view(*a.shape[:-1], -1)
+
+
+def moment(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """aᵀb, for tall tables."""
+    if not _suits_onednn(a, b):
+        return a.mT @ b
+    total = b.new_zeros(*b.shape[:-2], b.shape[-1], a.shape[-1])
+    for left, right in zip(b.split(_ROWS_IN_CACHE, -2), a.split(_ROWS_IN_CACHE, -2), strict=True):
+        total += product(left.contiguous().mT, right.contiguous())
+    return total.mT
+
+
+def gram(x: torch.Tensor) -> torch.Tensor:
+    """xᵀx. It is symmetric, so of a large one only the blocks on and below the diagonal are multiplied."""
+    if x.shape[-1] <= _COLUMNS or not _suits_onednn(x, x):
+        return moment(x, x)
+    total = x.new_zeros(*x.shape[:-2], x.shape[-1], x.shape[-1])
+    for rows in x.split(_ROWS_IN_CACHE, -2):
+        columns = rows.mT.contiguous()
+        for start in range(0, x.shape[-1], _COLUMNS):
+            block = slice(start, start + _COLUMNS)
+            total[..., start:, block] += product(columns[..., start:, :], columns[..., block, :].mT)
+    return total.tril_() + total.tril(-1).mT
+
+
+def _suits_onednn(a: torch.Tensor, b: torch.Tensor) -> bool:
+    single = a.shape[:-2].numel() == 1 and a.numel() > 0 and b.numel() > 0
+    return single and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available()

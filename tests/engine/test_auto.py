@@ -1,0 +1,133 @@
+"""`auto` on networks whose best cut is known."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import secateur
+from secateur.api.setup import prepare
+from secateur.engine import cost
+from secateur.engine.allocation import Target
+from secateur.engine.blocks import find_blocks
+from secateur.engine.calibration import Calibration
+from secateur.engine.damage import damage_curves
+from secateur.engine.folding import fold, takeover
+from secateur.engine.repair import cut_and_repair
+from secateur.engine.statistics import gather
+from secateur.graph import apply_cut
+from secateur.graph.surgery import copy_of
+from secateur.methods import Auto
+from secateur.train import Checkpoints
+
+
+def images(count=128):
+    return torch.randn(count, 3, 8, 8)
+
+
+def error(model, original):
+    x = images(256)
+    with torch.no_grad():
+        return (
+            (model(x) - original(x)).square().sum() / (original(x) - original(x).mean()).square().sum()
+        ).item()
+
+
+def two_layers(width=12):
+    return nn.Sequential(nn.Conv2d(3, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, 4, 3)).eval()
+
+
+class Residual(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 8, 3, padding=1))
+        for parameter in self.body[2].parameters():
+            parameter.data *= gain
+
+    def forward(self, x):
+        return (self.body(x) + x).relu()
+
+
+def residual(*gains):
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), *map(Residual, gains), nn.Conv2d(8, 4, 1)).eval()
+
+
+def calibrated(model):
+    job = prepare(model, images(), Auto(), device="cpu")
+    return job, Calibration(job.model, job.graph, job.data)
+
+
+def test_scaled_copies_of_channels_go_without_harm():
+    model = two_layers()
+    for parameter in model[0].parameters():
+        parameter.data[6:] = 3 * parameter.data[:6]
+    result = secateur.prune(model, images(), keep_channels=6, runtime=secateur.Runtime("torch"), round_to=1)
+    assert result.model[0].out_channels == 6
+    assert error(result.model, model) < 1e-3
+
+
+def test_damage_curve_equals_the_measured_change_where_the_rest_is_linear():
+    job, calibration = calibrated(two_layers())
+    (group,), inflows = job.graph.groups, gather(calibration, job.data, gradients=True)
+    (curve,) = damage_curves(calibration, calibrated(job.model)[0].data, inflows, [np.arange(12)])
+    for removed in (3, 9):
+        plan, folded = {group: np.arange(removed, 12)}, copy_of(job.model)
+        fold(folded, job.graph, inflows, job.graph.survivors(plan))
+        assert curve[removed] == pytest.approx(
+            error(apply_cut(folded, job.graph.cut(plan)), job.model), rel=0.3
+        )
+
+
+def test_repair_beats_folding_which_beats_a_bare_cut():
+    job, calibration = calibrated(residual(3, 3))
+    plan, folded = {group: np.arange(5) for group in job.graph.groups}, copy_of(job.model)
+    fold(folded, job.graph, gather(calibration, job.data, gradients=False), job.graph.survivors(plan))
+    bare, folded = (error(apply_cut(model, job.graph.cut(plan)), job.model) for model in (job.model, folded))
+    assert error(cut_and_repair(calibration, plan), job.model) < 0.9 * folded < 0.9 * bare
+
+
+def test_a_kept_channel_takes_over_a_lost_one_that_is_read_alike():
+    model = two_layers(3)
+    model[2].weight.data[:, 2] = model[2].weight.data[:, 0]
+    job, calibration = calibrated(model)
+    (inflow,) = gather(calibration, job.data, gradients=False).values()
+    inflow.spread = torch.eye(3)
+    extra = takeover(inflow, model[2].weight.detach(), torch.tensor([True, True, False]))
+    torch.testing.assert_close(extra, torch.tensor([[0, 0], [0, 0], [1.0, 0]]), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_dead_channels_and_hardly_any_data_give_a_sound_model(count):
+    model = two_layers()
+    model[0].bias.data[:4] = -100
+    result = secateur.prune(
+        model, images(count), keep_channels=8, runtime=secateur.Runtime("torch"), round_to=1
+    )
+    assert error(result.model, model) < 1e-3
+
+
+def test_the_block_that_does_least_is_the_one_removed():
+    job, _ = calibrated(residual(3, 0.01, 3))
+    blocks, macs = find_blocks(job.model, job.graph, job.data.example()), cost.macs(job.graph)
+    assert [block.name for block in blocks] == ["2", "3", "4"]
+    pruned = Auto().study(job)(Target(job.graph, macs, 0.7 * macs.whole, 1, blocks), Checkpoints())
+    assert pruned.blocks == ["3"]
+    assert isinstance(pruned.model[3], nn.Identity)
+    assert error(pruned.model, job.model) < 1e-3
+
+
+def test_later_layers_make_up_for_a_removed_block():
+    job, calibration = calibrated(residual(3, 3))
+    bare = copy_of(job.model)
+    bare[2] = nn.Identity()
+    blocks = find_blocks(job.model, job.graph, job.data.example())[:1]
+    assert error(cut_and_repair(calibration, {}, blocks=blocks), job.model) < 0.7 * error(bare, job.model)
+
+
+def test_a_block_that_its_parent_looks_into_stays():
+    class Nosy(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x) * self[2].body[0].groups
+
+    job, _ = calibrated(Nosy(*residual(1, 1)))
+    assert [block.name for block in find_blocks(job.model, job.graph, job.data.example())] == ["3"]
