@@ -22,11 +22,6 @@ from secateur.graph.surgery import copy_of, named_tensors
 
 TOLERANCE = 2e-3
 LAYERS = nn.modules.conv._ConvNd | nn.Linear
-_UNCOUNTED = {
-    torch.ops.torchvision.deform_conv2d: lambda x, weight, *_, out_shape: (
-        2 * prod(out_shape) * prod(weight[1:])
-    )
-}
 
 
 def enlivened(model):
@@ -38,6 +33,20 @@ def enlivened(model):
             level = tensor.detach().flatten()[0].item()
             tensor.data = level + torch.empty_like(tensor).uniform_(-0.2, 0.2)
     return model
+
+
+def _deformable_flops(x, weight, *_, out_shape):
+    return 2 * prod(out_shape) * prod(weight[1:])
+
+
+def _lstm_flops(x, from_input, from_state, *_, out_shape):
+    return 2 * prod(x[:-1]) * (prod(from_input) + prod(from_state))
+
+
+_UNCOUNTED = {
+    torch.ops.torchvision.deform_conv2d: _deformable_flops,
+    torch.ops.aten.mkldnn_rnn_layer: _lstm_flops,
+}
 
 
 @contextmanager

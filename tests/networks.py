@@ -90,6 +90,10 @@ def _in_frequency(m, x):
     return fft.irfft2(torch.complex(*m.b(torch.cat([spectrum.real, spectrum.imag], 1)).chunk(2, 1)))
 
 
+def _recurrent(m, x):
+    return m.c(image(m.b(tokens(x).transpose(0, 1))[0].transpose(0, 1)))
+
+
 def _halves():
     return {"b": conv(8, 16), "c": conv(8, 16)}
 
@@ -241,6 +245,8 @@ CASES = {
     "best channels": Case(lambda: between(lambda m, x: x.topk(4, 1).values, after=4), ""),
     "summary of channels": Case(lambda: between(lambda m, x: x - x.logsumexp(1, True)), ""),
     "transform of channels": Case(lambda: between(lambda m, x: fft.fft(x, dim=1).real), ""),
+    "lstm": Case(lambda: between(_recurrent, b=nn.LSTM(16, 8, 2, bidirectional=True), c=conv(16, 16)), "c"),
+    "gru": Case(lambda: between(_recurrent, b=nn.GRU(16, 16), c=conv(16, 16)), "c"),
     "channel softmax": Case(lambda: through(nn.Softmax(1)), ""),
     "convolution across channels": Case(
         lambda: between(lambda m, x: x * m.b(x.mean((2, 3))[:, None])[:, 0, :, None, None],

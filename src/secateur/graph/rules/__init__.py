@@ -19,6 +19,7 @@ _TABLE: dict[Rule, str] = {
     layers.matmul: "matmul mm bmm addmm baddbmm",
     layers.einsum: "einsum",
     layers.attention: "scaled_dot_product_attention",
+    layers.recurrent: "lstm gru rnn_tanh rnn_relu",
     layers.embedding: "embedding",
     layers.per_channel: "batch_norm instance_norm prelu",
     layers.group_norm: "group_norm",

@@ -171,6 +171,13 @@ def attention(linker: Linker, op: Op) -> None:
     linker.emit([*heads, None, value[-1]])
 
 
+def recurrent(linker: Linker, op: Op) -> None:
+    """Its widths stay, but a budget must still count it."""
+    matrices = [shape for ref in op["params"] if len(shape := linker.shape(ref.value)) == 2]
+    linker.spend(prod(linker.shape(op.inputs[0])[:-1]) * sum(map(prod, matrices)), [])
+    unknown(linker, op)
+
+
 def embedding(linker: Linker, op: Op) -> None:
     rows, columns = linker[op["weight"]]
     linker.freeze([rows])
