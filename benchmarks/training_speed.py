@@ -48,6 +48,9 @@ class PlainImages(Dataset):
 
 def plain_loop(model, loader, epochs, device):
     optimiser = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9, weight_decay=5e-4)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, 0.02, epochs * len(loader), pct_start=0.1, cycle_momentum=False
+    )
     model.train()
     for _ in range(epochs):
         for images, labels in loader:
@@ -55,6 +58,7 @@ def plain_loop(model, loader, epochs, device):
             loss = F.cross_entropy(model(images.to(device)), labels.to(device))
             loss.backward()
             optimiser.step()
+            schedule.step()
     loss.item()  # waits for the device
     return epochs * len(loader.dataset)
 

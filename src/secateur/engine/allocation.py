@@ -13,7 +13,6 @@ from secateur.engine.cost import Cost
 from secateur.errors import BudgetError
 from secateur.graph import Graph, Group
 
-BLOCK_WEIGHT = 1.0
 TOLERANCE = 0.01
 """How far under its limit a result may fall, as a share of the original cost."""
 
@@ -91,7 +90,7 @@ def with_blocks_by_damage(target: Target, damage: list[np.ndarray]) -> tuple[np.
     target.require_reachable()
 
     def harm_of(block: Block) -> float:
-        return BLOCK_WEIGHT * damage[block.last_group][-1]
+        return damage[block.last_group][-1]
 
     def plan_without(blocks: list[Block]) -> tuple[float, np.ndarray, list[Block]]:
         rest = target.without(blocks)

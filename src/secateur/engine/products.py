@@ -29,16 +29,25 @@ def moment(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 def gram(x: torch.Tensor) -> torch.Tensor:
-    """xᵀx. It is symmetric, so of a large one only the blocks on and below the diagonal are multiplied."""
+    """xᵀx."""
+    return mirrored(add_lower_gram(x.new_zeros(*x.shape[:-2], x.shape[-1], x.shape[-1]), x))
+
+
+def add_lower_gram(total: torch.Tensor, x: torch.Tensor, weight: float = 1) -> torch.Tensor:
+    """Add xᵀx to `total`, on and below the diagonal only: that is half the work, and all there is to know."""
     if x.shape[-1] <= _COLUMNS or not _suits_onednn(x, x):
-        return moment(x, x)
-    total = x.new_zeros(*x.shape[:-2], x.shape[-1], x.shape[-1])
+        return total.add_(moment(x, x), alpha=weight)
     for rows in x.split(_ROWS_IN_CACHE, -2):
         columns = rows.mT.contiguous()
         for start in range(0, x.shape[-1], _COLUMNS):
             block = slice(start, start + _COLUMNS)
-            total[..., start:, block] += product(columns[..., start:, :], columns[..., block, :].mT)
-    return total.tril_() + total.tril(-1).mT
+            part = product(columns[..., start:, :], columns[..., block, :].mT)
+            total[..., start:, block].add_(part, alpha=weight)
+    return total
+
+
+def mirrored(lower: torch.Tensor) -> torch.Tensor:
+    return lower.tril().add_(lower.tril(-1).mT)
 
 
 def _suits_onednn(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -29,7 +29,7 @@ from secateur.graph.replay import Program, Run
 from secateur.graph.surgery import copy_of, named_tensors, with_weights_of
 from secateur.progress import track
 
-PAUSED_BYTES = 1200 << 20
+PAUSED_BYTES = 1100 << 20
 """The activations of paused batches. Early layers get by with few images, because their maps are large."""
 _HOLD_OUT_EVERY = 8
 

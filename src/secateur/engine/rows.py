@@ -18,7 +18,7 @@ _LEAST_ROWS = 16384
 _LEAST_GROUPED_ROWS = 2048
 _PLENTY_OF_ROWS = 49152
 _CHEAP_TABLE_BYTES = 160 << 20
-_LARGEST_TABLE_BYTES = 900 << 20
+_LARGEST_TABLE_BYTES = 640 << 20
 _OUTPUT_TABLES = 8
 """The regression's working copies of the layer's output."""
 _PROBE = 1024

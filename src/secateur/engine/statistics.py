@@ -10,7 +10,7 @@ import torch
 from secateur import distributed
 from secateur.data import Samples
 from secateur.engine.calibration import Calibration, Pass
-from secateur.engine.products import gram
+from secateur.engine.products import add_lower_gram, mirrored
 from secateur.engine.weights import offsets
 from secateur.errors import SecateurError
 from secateur.graph import Layer
@@ -69,6 +69,8 @@ class Inflow:
             _add_moment(self.influence, self.table(gradient)[chosen], len(table) / len(rows))
 
     def finish(self) -> None:
+        if self.mends:
+            self.spread, self.influence = mirrored(self.spread), mirrored(self.influence)
         outer = torch.outer if self.mends else torch.mul
         origin = torch.zeros_like(self.mean) if self._origin is None else self._origin
         origin, total = origin.double(), self.mean.double()
@@ -91,6 +93,11 @@ class Inflow:
         variance = covariance.diagonal().clamp_(min=0)
         variance += (variance + 1e-3 * variance.mean() + 1e-20) * (per_group / max(self.rows, 1) + 1e-3)
         return covariance
+
+    def lighten(self) -> None:
+        """Let go of the matrices that a repair does not need."""
+        del self.influence
+        vars(self).pop("precision", None)
 
     @cached_property
     def precision(self) -> torch.Tensor:
@@ -201,6 +208,6 @@ def _repeats(units: np.ndarray) -> int:
 
 def _add_moment(moment: torch.Tensor, rows: torch.Tensor, weight: float = 1) -> None:
     if moment.ndim == 2:
-        moment.add_(gram(rows), alpha=weight)
+        add_lower_gram(moment, rows, weight)
     else:
         moment += weight * rows.square().sum(0)

@@ -45,7 +45,7 @@ def meet_speed(
     target = _target(job, method, model, state["round_to"])
     prune = method.study(job)
     if not state["limits"]:
-        speedup_at = _sketch_timer(job, prune, target, stopwatch)
+        speedup_at = sketch_timer(job, prune, target, stopwatch)
         limit, state["trials"] = search(
             speedup_at, target.least, target.cost.whole, state["most"], ratio * _MARGIN
         )
@@ -101,7 +101,7 @@ def _rounding(
     raise _out_of_reach(ratio, most / _MARGIN, stopwatch)
 
 
-def _sketch_timer(job: Job, prune: Pruner, target: Target, stopwatch: Stopwatch) -> Callable[[float], float]:
+def sketch_timer(job: Job, prune: Pruner, target: Target, stopwatch: Stopwatch) -> Callable[[float], float]:
     @cache
     def timed(widths: tuple[int, ...], blocks: tuple[str, ...]) -> float:
         return stopwatch(_shape_only(job, np.array(widths), list(blocks)), _SKETCH_SECONDS).after.speedup

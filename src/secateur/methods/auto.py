@@ -47,6 +47,8 @@ class _Study:
         self.orders = removal_orders(job.graph, self.inflows)
         curves = damage_curves(self.calibration, samples[-held_out:], self.inflows, self.orders)
         self.damage = [curve * share for curve, share in zip(curves, lasting_shares(job.graph), strict=True)]
+        for inflow in self.inflows.values():
+            inflow.lighten()
 
     def sketch(self, target: Target) -> tuple[np.ndarray, list[Block]]:
         return with_blocks_by_damage(target, self.damage)

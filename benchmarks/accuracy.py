@@ -1,0 +1,106 @@
+"""Accuracy for the MACs with no training: `auto` beside Torch-Pruning, on the same images.
+
+python benchmarks/accuracy.py DATA OUT [--cases resnet56:0.5 ...] [--fine-tune EPOCHS ...]
+
+With --fine-tune, the peer's model is also trained on the whole labelled split by a plain PyTorch loop, for
+each of these lengths in turn, until one run is as accurate as `auto` was.
+"""
+
+import argparse
+import copy
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import torch
+from cases import calibration, open_case, unlabelled
+from comparisons import markdown, write
+from peer import Peer
+from torch.utils.data import DataLoader
+from training_speed import PlainImages, plain_loop
+
+import secateur
+from secateur.train import evaluate
+
+CASES = [
+    "resnet56:0.5",
+    "resnet56:0.33",
+    "resnet20:0.5",
+    "resnet18:0.75",
+    "resnet18:0.5",
+    "resnet50:0.5",
+    "mobilenetv2:0.75",
+]
+
+
+def measure(data, case, lengths):
+    name, keep = case.split(":")
+    model, train, test = open_case(data, name)
+    report = secateur.prune(model, unlabelled(train), keep_macs=float(keep), test=test).report
+    row = {"case": case, "report": report}
+    row["gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+    start, some = time.perf_counter(), calibration(train)[:256]
+    with torch.no_grad():
+        for batch in some.batches(32):
+            batch.run(model)
+    row["pass_seconds"] = (time.perf_counter() - start) * len(calibration(train)) / len(some)
+
+    peer = Peer(model, calibration(train))
+    setting = peer.best_setting(float(keep))
+    pruned = peer.pruned(setting, lambda cut: peer.keeps(cut) <= float(keep))
+    row["peer"] = {
+        "setting": str(setting),
+        "macs": peer.keeps(pruned),
+        "accuracy": evaluate(pruned, test).accuracy,
+    }
+    row["fine_tuning"] = []
+    for epochs in lengths:
+        row["fine_tuning"].append(fine_tuned(pruned, train, test, epochs))
+        if row["fine_tuning"][-1]["accuracy"] >= report["quality"]["accuracy"]["after"]:
+            break
+    return row
+
+
+def fine_tuned(pruned, train, test, epochs):
+    model = copy.deepcopy(pruned).to(memory_format=torch.channels_last)
+    loader = DataLoader(PlainImages(train.dataset, len(train)), 128, shuffle=True)
+    start = time.perf_counter()
+    plain_loop(model, loader, epochs, "cpu")
+    seconds = time.perf_counter() - start
+    return {"epochs": epochs, "seconds": seconds, "accuracy": evaluate(model, test).accuracy}
+
+
+def line(row):
+    report, peer = row["report"], row["peer"]
+    return [
+        row["case"],
+        *(f"{report['quality']['accuracy'][side]:.2f}" for side in ("before", "after")),
+        f"{peer['accuracy']:.2f} ({peer['setting']}, {peer['macs']:.1%})",
+        f"{report['latency']['after']['speedup']:.2f}×",
+        f"{report['seconds']:.1f} s, {report['seconds'] / row['pass_seconds']:.1f} passes",
+        f"{row['gigabytes']:.1f} GB",
+        "; ".join(
+            "{epochs} epochs: {accuracy:.2f} in {seconds:.0f} s".format(**x) for x in row["fine_tuning"]
+        ),
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--cases", nargs="+", default=CASES)
+    parser.add_argument("--fine-tune", nargs="+", type=int, default=[])
+    args = parser.parse_args()
+    header = ["Case", "Unpruned", "`auto`", "Peer", "Speed-up", "Time", "Memory", "Peer, fine-tuned"]
+    rows = []
+    for case in args.cases:
+        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh_process:  # for its own peak memory
+            rows.append(fresh_process.submit(measure, args.data, case, args.fine_tune).result())
+        write(args.out, "accuracy", rows, markdown(header, map(line, rows)))
+
+
+if __name__ == "__main__":
+    main()

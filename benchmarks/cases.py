@@ -1,0 +1,38 @@
+"""The trained networks that the benchmarks prune, with their data."""
+
+from dataclasses import replace
+
+import secateur
+from secateur.data import Batch, as_samples
+from secateur.images import ImageDataset, open_splits
+from secateur.storage import lineage_of
+
+SPECS = {
+    "resnet20": "cifar:resnet20",
+    "resnet56": "cifar:resnet56",
+    "resnet18": "timm:resnet18.a1_in1k",
+    "resnet50": "timm:resnet50.a1_in1k",
+    "mobilenetv2": "timm:mobilenetv2_100.ra_in1k",
+}
+
+
+def open_case(data, name):
+    """The model, its training split and its test split."""
+    is_cifar = SPECS[name].startswith("cifar:")
+    weights = next((data / "checkpoints").glob(f"{name}-*")) if is_cifar else None
+    model = secateur.build(SPECS[name], weights=weights)
+    origin, images = (
+        lineage_of(model).origin,
+        open_splits(data / ("cifar10" if is_cifar else "imagenet-sample")),
+    )
+    datasets = (ImageDataset(images[x], origin.preprocessing, origin.class_names) for x in ("train", "test"))
+    return model, *(as_samples(dataset, model) for dataset in datasets)
+
+
+def calibration(train):
+    """The images that `prune` draws with its default seed."""
+    return train.shuffled(0)[:1024]
+
+
+def unlabelled(samples):
+    return replace(samples, read=lambda indices: Batch(samples.read(indices).args))
