@@ -41,22 +41,13 @@ def assert_same_model(first, second):
     torch.testing.assert_close(*weights, atol=2e-3, rtol=1e-2)
 
 
-def assert_same_outputs(secateur, first, second, *flags):
-    assert Path(first, "plan.json").read_text() == Path(second, "plan.json").read_text()
-    one, two = (
-        [x["predictions"][0] for x in secateur("predict", folder, *flags, "--json").json]
-        for folder in (first, second)
-    )
-    assert two == [pytest.approx(x, abs=0.02) for x in one]
-
-
 def test_two_machines_prune_as_one(secateur, own, colours, quickly):
     """Each machine is a launcher of its own."""
     prune = ["prune", *own, "--data", colours, *quickly, "--device", "cpu", "--json"]
     one, two = secateur(*prune, "--out", "one").json, torchrun(*prune, "--out", "two", machines=2)
     assert (one["processes"], two["processes"]) == (1, 2)
     assert one["quality"] == two["quality"]
-    assert_same_outputs(secateur, "one", "two", *own[1:], colours / "test")
+    assert_same_model("one", "two")
 
 
 def test_two_processes_train_as_one(secateur, nets, colours):
