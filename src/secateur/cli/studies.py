@@ -33,8 +33,8 @@ def sensitivity(
     subject, splits = _open(model, data, output)
     splits.pop("test", None)  # people decide by these curves
     needs_labels = "val" not in splits or options["retrain_steps"] > 0
-    datasets = datasets_for(subject, splits, needs_labels=needs_labels)
-    found = secateur.sensitivity(subject.module(), device=model.device, **datasets, **options)
+    options |= datasets_for(subject, splits, needs_labels=needs_labels)
+    found = secateur.sensitivity(subject.module(), device=model.device, **options)
     report = _published(found, subject, output, pages.sensitivity, options["seed"])
     return Answer(report, saved_in(output.out, [studies.sensitivity(report)]))
 

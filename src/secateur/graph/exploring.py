@@ -24,7 +24,7 @@ def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
         cause = str(error).strip().partition("\n")[0]
         raise SecateurError(f"the model does not run on this data: {place}: {cause}") from error
     unseen = {name for name, _ in model.named_parameters()} - _weights(main)
-    served, others = [main], []
+    served, others = [main], list[Tape]()
     for tape in _branches(model, example, main, unseen):
         (served if unseen & _weights(tape) else others).append(tape)
         unseen -= _weights(tape)

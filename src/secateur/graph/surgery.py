@@ -90,9 +90,7 @@ def _update_sizes(before: nn.Module, after: Any) -> None:
     """Update the attributes in which torch.nn's layers, and those modelled on them, repeat their shapes."""
     own = [*before.named_parameters(recurse=False), *before.named_buffers(recurse=False)]
     shapes = {name: (tensor.shape, getattr(after, name).shape) for name, tensor in own}
-    old: tuple[int, ...]
-    new: tuple[int, ...]
-    old, new = shapes.get("weight") or shapes.get("running_mean") or ((), ())
+    old, new = shapes.get("weight") or shapes.get("running_mean") or (torch.Size(), torch.Size())
     if old == new:
         return
     if len(old) > 2 and isinstance(groups := getattr(before, "groups", None), int):

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -82,8 +82,7 @@ class HuggingFace(Family):
             raise SecateurError(
                 f"{self.spec}: Transformers has no model '{name}', and remote code is never run"
             )
-        assert model_class.config_class is not None
-        config: Any = model_class.config_class.from_dict(settings)
+        config = cast(Any, model_class).config_class.from_dict(settings)
         config.num_labels = options.get("classes", config.num_labels)
         return model_class, config
 
