@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import torch
@@ -15,6 +16,8 @@ from secateur.train.recalibration import recalibrate
 
 IMPORTANCES = {
     "magnitude": tp.importance.GroupMagnitudeImportance,
+    "max-normalised magnitude": partial(tp.importance.GroupMagnitudeImportance, normalizer="max"),
+    "own-layer magnitude": partial(tp.importance.GroupMagnitudeImportance, group_reduction="first"),
     "LAMP": tp.importance.LAMPImportance,
     "Taylor": tp.importance.GroupTaylorImportance,
 }
@@ -50,9 +53,11 @@ class Peer:
             recalibrate(model, self.samples[: count // 2])
             return evaluate(model, self.samples[count // 2 : count]).accuracy
 
-        # LAMP ranks a layer's own channels as magnitude does.
+        # Within one layer, the other importances rank channels much as magnitude does.
         settings = [Setting(*x) for x in product(IMPORTANCES, (True, False), (True, False))]
-        return max((x for x in settings if x.is_global or x.importance != "LAMP"), key=accuracy)
+        return max(
+            (x for x in settings if x.is_global or x.importance in ("magnitude", "Taylor")), key=accuracy
+        )
 
     def pruned(self, setting, is_enough, round_to=None):
         model = self.cut_to(setting, is_enough, round_to, steps=7)

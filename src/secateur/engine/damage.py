@@ -20,8 +20,8 @@ from secateur.engine.statistics import Inflow, Inflows, watch
 from secateur.graph import Graph, Group
 from secateur.progress import track
 
-_OUTLASTS_ALL_LAYERS = 0.25
-_OUTLASTS_IN_STREAM = 0.5
+_OUTLASTS_ALL_LAYERS = 0.2
+_OUTLASTS_IN_STREAM = 0.4
 
 
 def damage_curves(

@@ -15,7 +15,7 @@ from secateur.engine.products import gram, moment, product
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
 
-_RIDGE = 16
+_RIDGE = 6
 """Times the unknowns for each row, as a share of the inputs' energy."""
 _RIDGE_FACTOR = 4
 _RIDGE_LEVELS = 4
