@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from secateur.data import Samples, as_samples
-from secateur.engine.calibration import full_precision
 from secateur.errors import SecateurError
 from secateur.graph import Graph, trace
 from secateur.graph.plain import plain_copy, unwrapped
 from secateur.graph.surgery import named_tensors
 from secateur.methods import Job, Method
+from secateur.precision import without_tf32
 from secateur.train import Checkpoints, Training
 from secateur.train.objective import Loss
 
@@ -31,7 +31,7 @@ def own_modes() -> Iterator[None]:
     accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     # Autocast empties its cache only as its outermost block ends, so training within would see stale weights.
     plain = torch.autocast("cpu", enabled=False, cache_enabled=False)
-    with torch.inference_mode(False), plain, full_precision(accelerator):
+    with torch.inference_mode(False), plain, torch.autocast(accelerator.type, enabled=False), without_tf32():
         yield
 
 

@@ -15,6 +15,7 @@ from secateur.deploy.flat import Flat, exporting, resized
 from secateur.deploy.onnx_model import open_session
 from secateur.errors import SecateurError
 from secateur.graph.plain import plain_copy
+from secateur.precision import with_tf32_convolutions
 
 Runner = Callable[[], object]
 
@@ -71,7 +72,7 @@ class TorchRunner:
         self._batch = resized(example, runtime.batch_size).to(self._device, dtype)
 
     def __call__(self) -> object:
-        with torch_threads(self.threads), torch.inference_mode():
+        with torch_threads(self.threads), with_tf32_convolutions(), torch.inference_mode():
             output = self._batch.run(self._model)
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)

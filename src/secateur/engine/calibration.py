@@ -1,7 +1,6 @@
 """A model and its calibration samples, ready to be replayed."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -91,19 +90,3 @@ def sole_user(tape: Tape, value: int) -> int | None:
     """The only operator that sees this value."""
     users = tape.users.get(value, [])
     return users[0] if len(users) == 1 and value not in tape.outputs else None
-
-
-@contextmanager
-def full_precision(device: torch.device) -> Iterator[None]:
-    """Switch off TF32 and autocast: a least-squares solve magnifies their rounding."""
-    backends: Any = torch.backends
-    kernels = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
-    before = [kernel.fp32_precision for kernel in kernels]
-    try:
-        for kernel in kernels:
-            kernel.fp32_precision = "ieee"
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        for kernel, precision in zip(kernels, before, strict=True):
-            kernel.fp32_precision = precision

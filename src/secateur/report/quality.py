@@ -20,11 +20,12 @@ from secateur.graph.tape import Tape
 from secateur.methods import Job, Method
 from secateur.methods.base import CALIBRATION_SAMPLES
 from secateur.models import Origin
+from secateur.precision import without_tf32
 from secateur.progress import track
 from secateur.report.mistakes import changed_images, classes_that_lost
 from secateur.train import Predictions, paired_error, predict
 from secateur.train.labels import class_labels, class_scores
-from secateur.train.running import Placement, evaluating, without_tf32
+from secateur.train.running import Placement, evaluating
 
 log = logging.getLogger(__name__)
 

@@ -12,9 +12,10 @@ from torch import nn
 from secateur import distributed
 from secateur.data import Batch, Samples
 from secateur.errors import SecateurError
+from secateur.precision import without_tf32
 from secateur.progress import track
 from secateur.train.labels import check_range, class_labels, class_scores
-from secateur.train.running import Placement, evaluating, without_tf32
+from secateur.train.running import Placement, evaluating
 
 
 @dataclass(frozen=True, eq=False)

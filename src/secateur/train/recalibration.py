@@ -5,8 +5,9 @@ from torch import nn
 
 from secateur import distributed
 from secateur.data import Samples
+from secateur.precision import without_tf32
 from secateur.progress import track
-from secateur.train.running import Placement, batch_norms, evaluating, without_tf32
+from secateur.train.running import Placement, batch_norms, evaluating
 
 _LEAST_BATCH = 32  # each layer sees inputs normalised by their own batch, so small ones add noise
 

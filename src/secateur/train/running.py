@@ -92,19 +92,6 @@ def evaluating(model: Callable[..., Any]) -> Iterator[None]:
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.conv]  # type: ignore[attr-defined]
-    before = [backend.fp32_precision for backend in backends]
-    for backend in backends:
-        backend.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for backend, precision in zip(backends, before, strict=True):
-            backend.fp32_precision = precision
-
-
-@contextmanager
 def buffers_restored(model: nn.Module) -> Iterator[None]:
     saved = [buffer.clone() for buffer in model.buffers()]
     try:
