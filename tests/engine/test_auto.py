@@ -131,3 +131,16 @@ def test_a_block_that_its_parent_looks_into_stays():
 
     job, _ = calibrated(Nosy(*residual(1, 1)))
     assert [block.name for block in find_blocks(job.model, job.graph, job.data.example())] == ["3"]
+
+
+@pytest.mark.parametrize(("learning_rate", "helps"), [(1e-3, True), (10, False)])
+def test_training_on_few_samples_stays_only_if_it_helps(learning_rate, helps):
+    model, data = residual(3, 3), images()
+    options = {"keep_macs": 0.3, "round_to": 1, "runtime": secateur.Runtime("torch")}
+    training = secateur.Training(
+        30 if helps else 1, learning_rate=learning_rate, augment=False, mixed_precision=False
+    )
+    repaired, trained = (secateur.prune(model, data, training=x, **options) for x in (None, training))
+    assert trained.report["method"]["notes"]["training_kept"] == helps
+    assert torch.equal(trained.model(data), repaired.model(data)) != helps
+    assert (error(trained.model, model) < 0.95 * error(repaired.model, model)) == helps

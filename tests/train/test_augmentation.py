@@ -55,7 +55,7 @@ def test_small_images_move_by_whole_pixels(flip):
 
 def test_crops_of_large_images_stay_inside_them():
     ramp = torch.linspace(0, 1, 96).expand(100, 1, 96, 96)
-    rows = crop_and_flip(ramp, flip=False)[:, 0, 0]
+    rows = crop_and_flip(ramp, flip=False, zoom=True)[:, 0, 0]
     assert (rows.diff() > -1e-6).all()
     spans = rows[:, -1] - rows[:, 0]
     assert 0.4 < spans.min() < 0.6

@@ -22,7 +22,9 @@ MAX_CORRELATED = 8192
 """A reader of more channels than this has no covariance matrix, only variances."""
 _POSITIONS = 32
 """Rows from each sample, at least."""
-_LEAST_CLASSES = 5
+LEAST_CLASSES = 5
+COMMON_SHARE = 0.9
+"""How much of a shift of all scores is overlooked. Not all, since the output may not be scores."""
 _TEMPERATURE = 2.0
 """In standard deviations of the scores."""
 
@@ -181,11 +183,11 @@ def _judged(one: Pass) -> set[int]:
 def _direction(output: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
     """Random signs, scaled so that each output weighs the same whatever its size and units."""
     signs = torch.empty_like(output).bernoulli_(generator=noise).mul_(2).sub_(1)
-    if output.ndim == 2 and output.shape[1] >= _LEAST_CLASSES and output.isfinite().all():
+    if output.ndim == 2 and output.shape[1] >= LEAST_CLASSES and output.isfinite().all():
         # Among class scores the high ones matter most, and a shift of them all hardly matters.
         shares = (output / (_TEMPERATURE * output.std(1, keepdim=True) + 1e-12)).softmax(1)
         signs *= (shares * output.shape[1]).sqrt()
-        signs -= 0.9 * shares * signs.sum(1, keepdim=True)
+        signs -= COMMON_SHARE * shares * signs.sum(1, keepdim=True)
     finite = output.nan_to_num(0, 0, 0)
     energy = (finite - finite.mean() * (finite.numel() > 1)).square().sum() / len(torch.atleast_1d(output))
     return signs * output.isfinite() / (energy.sqrt() + 1e-12)

@@ -1,9 +1,11 @@
 """`auto`: least-squares selection, widths from measured damage, and closed-form repair."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
+from torch import nn
 
 from secateur.data import Samples
 from secateur.engine.allocation import Target, with_blocks_by_damage
@@ -14,11 +16,17 @@ from secateur.engine.repair import cut_and_repair
 from secateur.engine.statistics import gather
 from secateur.engine.surgeon import removal_orders
 from secateur.errors import SecateurError
+from secateur.graph.surgery import copy_of, with_weights_of
 from secateur.methods.base import CALIBRATION_SAMPLES, Job, Method, Pruned, Pruner
 from secateur.train import Checkpoints
+from secateur.train.distillation import distance
+from secateur.train.settings import FEW_SAMPLES
+
+log = logging.getLogger(__name__)
 
 _FOR_STATISTICS = 384
 _FOR_DAMAGE = 192
+_FOR_JUDGING = 64
 _CURVE_POINTS = 33
 
 
@@ -62,8 +70,22 @@ class _Study:
             "calibration_samples": len(self.calibration.samples),
             "damage": _curves(self.job, self.damage),
         }
-        notes |= self.job.train_finally(model, checkpoints, distil=True)
+        notes |= _distil(self.job, model, checkpoints)
         return Pruned(model, plan, notes, [block.name for block in blocks])
+
+
+def _distil(job: Job, model: nn.Module, checkpoints: Checkpoints) -> dict[str, Any]:
+    """A short run on few samples can undo a good repair, so it must prove itself on others."""
+    count = min(_FOR_JUDGING, len(job.data) // 8)
+    if not (job.trains and count) or len(job.data) >= FEW_SAMPLES or job.loss is not None:
+        return job.train_finally(model, checkpoints, distil=True)
+    repaired, held_out = copy_of(model), job.data[-count:]
+    notes = replace(job, data=job.data[:-count]).train_finally(model, checkpoints, distil=True)
+    helped = distance(model, job.model, held_out) < distance(repaired, job.model, held_out)
+    if not helped:
+        log.warning("training took the model further from the original, so it is undone")
+        with_weights_of(repaired, model)
+    return notes | {"training_kept": helped}
 
 
 def _curves(job: Job, damage: list[np.ndarray]) -> dict[str, Any]:

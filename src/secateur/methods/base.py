@@ -38,6 +38,10 @@ class Job:
     def calibration(self) -> Samples:
         return self.data[:CALIBRATION_SAMPLES]
 
+    @property
+    def trains(self) -> bool:
+        return bool(self.training.epochs if self.training.steps is None else self.training.steps)
+
     def score(self, model: nn.Module) -> float:
         """The user's metric, or else accuracy on `val` in percent."""
         if self.metric is not None:
@@ -47,7 +51,7 @@ class Job:
 
     def train_finally(self, model: nn.Module, checkpoints: Checkpoints, *, distil: bool) -> dict[str, Any]:
         """Train `model` in place, and give the notes on it."""
-        if not (self.training.epochs if self.training.steps is None else self.training.steps):
+        if not self.trains:
             return {}
         options: dict[str, Any] = {"teacher": self.model if distil else None, "loss": self.loss}
         history = fit(

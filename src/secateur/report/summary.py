@@ -48,7 +48,7 @@ def summarise(
         "stages": _stages(job, outcome, example, macs),
         "frozen": anatomy.frozen(graph),
         "method": {"name": method.name, "settings": asdict(method), "notes": pruned.notes},  # type: ignore[call-overload]
-        "training": asdict(job.training) if job.training.epochs else None,
+        "training": asdict(job.training) if job.trains else None,
         "preprocessing": origin and origin.to_json()["preprocessing"],
         **provenance(job.model, job.seed),
     }

@@ -21,6 +21,8 @@ class Augmentation:
     crop: bool = False
     flip: bool = False
     mix: bool = False
+    zoom: bool = False
+    """Enlarging blurs an image, and a student would learn to imitate its teacher on blurred ones."""
 
     @classmethod
     def choose(cls, samples: Samples, settings: Training, *, teacher_suffices: bool) -> "Augmentation":
@@ -33,11 +35,12 @@ class Augmentation:
         target_stays_true = example.target is None or class_labels(example.target) is not None
         crop = not has_own_transforms and (teacher_suffices or target_stays_true)
         flip = example.inputs[0].shape[1] == 3 if settings.flip is None else settings.flip
-        return cls(crop, crop and flip, mix)
+        is_large = max(example.inputs[0].shape[2:]) > _SMALL_SIDE
+        return cls(crop, crop and flip, mix, zoom=crop and is_large and not teacher_suffices)
 
     def __call__(self, batch: Batch) -> Batch:
         if self.crop:
-            batch = batch.map_inputs(lambda images: crop_and_flip(images, self.flip))
+            batch = batch.map_inputs(lambda images: crop_and_flip(images, self.flip, self.zoom))
         if self.mix:
             batch = Batch(batch.args, batch.kwargs).map_inputs(mixed)
         return batch
@@ -48,10 +51,10 @@ def _is_images(batch: Batch) -> bool:
     return not others and images.ndim == 4 and images.shape[1] in (1, 3) and images.is_floating_point()
 
 
-def crop_and_flip(images: torch.Tensor, flip: bool) -> torch.Tensor:
-    """Shift small images by whole pixels, up to an eighth of a side. Enlarge a part of each large one."""
+def crop_and_flip(images: torch.Tensor, flip: bool, zoom: bool = False) -> torch.Tensor:
+    """Shift images by whole pixels, up to an eighth of a side. With `zoom`, enlarge a part of each."""
     count, _, height, width = images.shape
-    if max(height, width) <= _SMALL_SIDE:
+    if not zoom:
         scale = torch.ones(count, 2)
         pixels = [torch.randint(-(side // 8), side // 8 + 1, (count,)) / side for side in (width, height)]
         shift = 2 * torch.stack(pixels, 1)

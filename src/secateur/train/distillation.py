@@ -10,7 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from secateur.data import Batch, scores_in, tensors_in
+from secateur import distributed
+from secateur.data import Batch, Samples, scores_in, tensors_in
+from secateur.engine.statistics import COMMON_SHARE, LEAST_CLASSES
 from secateur.errors import SecateurError
 from secateur.train.running import Placement, evaluating
 
@@ -72,7 +74,20 @@ class Distillation:
         )
         if (weight.shape[1], wanted_weight.shape[1]) != (features.shape[1], wanted.shape[1]):
             return []
-        return [(features.movedim(1, -1) @ weight.T, wanted.movedim(1, -1) @ wanted_weight.detach().T)]
+        weight, wanted_weight = _centred(weight, 0), _centred(wanted_weight.detach(), 0)
+        return [(features.movedim(1, -1) @ weight.T, wanted.movedim(1, -1) @ wanted_weight.T)]
+
+
+def distance(model: nn.Module, teacher: nn.Module, samples: Samples) -> float:
+    """How far the model's outputs are from the teacher's, summed over the samples."""
+    placement = Placement.of(model)
+    total = torch.zeros((), device=placement.device)
+    with evaluating(model), evaluating(teacher):
+        for batch in map(placement, samples.batches(placement.pass_size(samples.example(1)))):
+            total += batch.size * sum(
+                _relative_error(*x) for x in _paired(batch.run(model), batch.run(teacher))
+            )
+    return float(distributed.total(total))
 
 
 def _survey(model: nn.Module, example: Batch) -> tuple[Any, str | None, str | None]:
@@ -102,7 +117,16 @@ def _paired(output: Any, wanted: Any) -> list[tuple[torch.Tensor, torch.Tensor]]
     for target in filter(torch.is_floating_point, tensors_in(wanted)):
         if (place := next((i for i, x in enumerate(unpaired) if x.shape == target.shape), None)) is not None:
             pairs.append((unpaired.pop(place), target))
-    return pairs
+    return [(_centred(x, 1), _centred(y, 1)) if x.ndim == 2 else (x, y) for x, y in pairs]
+
+
+def _centred(scores: torch.Tensor, dim: int) -> torch.Tensor:
+    """A shift of all class scores changes no prediction, yet it can be most of their variance."""
+    return (
+        scores - COMMON_SHARE * scores.mean(dim, keepdim=True)
+        if scores.shape[dim] >= LEAST_CLASSES
+        else scores
+    )
 
 
 def _relative_error(value: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

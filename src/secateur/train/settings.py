@@ -23,7 +23,7 @@ class Training:
     batch_size: int | None = None
     """Over all processes."""
     optimiser: Literal["sgd", "adamw"] | None = None
-    """SGD for a network with batch norm, AdamW for any other."""
+    """SGD for a network with batch norm. AdamW for any other, and when distilling from few images."""
     weight_decay: float = 5e-4
     sparsity: float = 0.0
     """The weight of an L1 penalty on batch-norm scales."""

@@ -44,7 +44,8 @@ class Stepper:
         gains = loss is None and plain.dtype == torch.float32 and plain.has_fast_bfloat16
         self.bfloat16 = gains if settings.mixed_precision is None else settings.mixed_precision
         self.placement = self._rehearse(plain, example)
-        self.optimiser = _optimiser(model, self.parameters, settings, batch_size)
+        usual = "sgd" if batch_norms(model) and not few_to_distil else "adamw"
+        self.optimiser = _optimiser(usual, self.parameters, settings, batch_size)
         if distributed.world_size() > 1:
             self.objective = DistributedDataParallel(objective, find_unused_parameters=True)
 
@@ -80,9 +81,9 @@ class Stepper:
 
 
 def _optimiser(
-    model: nn.Module, parameters: list[nn.Parameter], settings: Training, batch_size: int
+    usual: str, parameters: list[nn.Parameter], settings: Training, batch_size: int
 ) -> torch.optim.Optimizer:
-    kind = settings.optimiser or ("sgd" if batch_norms(model) else "adamw")
+    kind = settings.optimiser or usual
     rate = settings.learning_rate or _RATES[kind][settings.from_scratch] * math.sqrt(batch_size / 128)
     groups = [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
