@@ -116,3 +116,12 @@ def test_an_unreachable_budget_names_the_smallest_model():
     graph = three_groups()
     with pytest.raises(BudgetError, match="the smallest model has 22 "):  # 5×2 + 2×2 + 2×2 + 2×2
         uniformly(Target(graph, cost.macs(graph), 10))
+
+
+def test_what_a_coarse_step_overshoots_is_given_back_elsewhere():
+    graph = trace(
+        nn.Sequential(nn.Linear(2, 1000), nn.Linear(1000, 20), nn.Linear(20, 2)), Batch((torch.randn(2, 2),))
+    )
+    target = Target(graph, cost.channels(graph), 1020 - 23, 16, graded=True)
+    # The narrow group's 18 channels go first, then 8 of the wide one: 3 too many.
+    assert by_damage(target, [np.arange(1001.0), 0.1 * np.arange(21)]).tolist() == [992, 5]

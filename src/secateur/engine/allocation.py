@@ -82,7 +82,25 @@ def by_damage(target: Target, damage: list[np.ndarray]) -> np.ndarray:
         hull = isotonic_regression(rise, weights=removed).x.clip(0) if len(rise) else rise
         # Where nothing is seen to matter, as in an untrained network, the cut spreads evenly.
         prices.append(hull + (1e-9 * max(curve[-1], 1e-30) + 1e-30) / widths[1:] ** 2)
-    return _Walk(target, prices, per_cost=True).widths
+    return _topped_up(target, damage, _Walk(target, prices, per_cost=True).widths)
+
+
+def _topped_up(target: Target, damage: list[np.ndarray], widths: np.ndarray) -> np.ndarray:
+    """Spend what the last step left of the budget on the steps back that undo most damage for their cost."""
+    while True:
+        spent, offers = target.cost(widths), []
+        slopes = target.cost.slopes(widths)
+        for group, (curve, options, width) in enumerate(zip(damage, target.options, widths, strict=True)):
+            for wider in options[options > width][-1:]:
+                gain, price = curve[-1 - width] - curve[-1 - wider], slopes[group] * (wider - width)
+                if gain > 0 and 0 < price <= target.limit - spent:
+                    offers.append((gain / price, group, wider))
+        trials = (
+            np.where(np.arange(len(widths)) == g, w, widths) for _, g, w in sorted(offers, reverse=True)
+        )
+        if (better := next(filter(target.is_met, trials), None)) is None:
+            return widths
+        widths = better
 
 
 def with_blocks_by_damage(target: Target, damage: list[np.ndarray]) -> tuple[np.ndarray, list[Block]]:
