@@ -74,8 +74,8 @@ class Distillation:
         )
         if (weight.shape[1], wanted_weight.shape[1]) != (features.shape[1], wanted.shape[1]):
             return []
-        weight, wanted_weight = _centred(weight, 0), _centred(wanted_weight.detach(), 0)
-        return [(features.movedim(1, -1) @ weight.T, wanted.movedim(1, -1) @ wanted_weight.T)]
+        head, wanted_head = _centred(weight, 0), _centred(wanted_weight.detach(), 0)
+        return [(features.movedim(1, -1) @ head.T, wanted.movedim(1, -1) @ wanted_head.T)]
 
 
 def distance(model: nn.Module, teacher: nn.Module, samples: Samples) -> float:
