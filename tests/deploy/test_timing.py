@@ -89,3 +89,13 @@ def test_a_model_that_onnx_cannot_express_still_runs_in_torch():
 def test_a_bad_runtime_is_refused(settings):
     with pytest.raises(SecateurError):
         Runtime(**settings)
+
+
+def test_a_model_that_onnx_cannot_express_is_refused_in_silence(capfd):
+    class Spectral(torch.nn.Linear):
+        def forward(self, x):
+            return torch.fft.fft(super().forward(x)).abs()
+
+    with pytest.raises(SecateurError):
+        runner(Spectral(4, 4), Batch((torch.randn(2, 4),)), Runtime())
+    assert capfd.readouterr().out == ""
