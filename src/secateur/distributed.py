@@ -1,5 +1,6 @@
 """Sharing work between the processes of `torch.distributed`. With one process, each call does nothing."""
 
+import gc
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -43,3 +44,12 @@ def agreed(value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box)
     return box[0]
+
+
+def leave() -> None:
+    """Wait for the other processes, and shut the group down."""
+    # A gloo thread that frees a Python tensor as the interpreter exits aborts the process. A barrier has no
+    # such tensor, and once spent DDP wrappers let go of the group, destroying it joins the threads.
+    gc.collect()
+    dist.barrier()
+    dist.destroy_process_group()

@@ -15,6 +15,7 @@ from torch import nn
 import secateur
 from methods.nets import Mixed, chain, job_and_target, labelled, pruned_to, quick_methods, same_weights
 from secateur import Runtime, SecateurError, Training
+from secateur.distributed import leave
 from secateur.methods import L1, Adaptive, Cluster, Rank, Similarity, Slimming
 from secateur.train import Checkpoints
 
@@ -107,7 +108,7 @@ def _as_one_rank(rank, folder):
     torch.save(
         {name: (x.model.state_dict(), kept) for name, (x, kept) in results.items()}, folder / f"{rank}.pt"
     )
-    dist.destroy_process_group()
+    leave()
 
 
 def test_two_processes_agree(tmp_path, monkeypatch):

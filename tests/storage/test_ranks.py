@@ -2,6 +2,7 @@ import pytest
 import torch.distributed as dist
 import torch.multiprocessing
 
+from secateur.distributed import leave
 from secateur.errors import SecateurError
 from secateur.storage import check_writable, resumable, write_folder
 
@@ -14,7 +15,7 @@ def take_part(rank, root):
         write_folder(root / "out", {"writer": str(rank)})
     with pytest.raises(SecateurError, match="--force"):
         check_writable(root / "out")
-    dist.destroy_process_group()
+    leave()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from secateur.data import as_samples
+from secateur.distributed import leave
 from secateur.train import Checkpoints, Training, evaluate, fit, recalibrate
 
 
@@ -97,7 +98,7 @@ def _as_rank(folder, rank):
     except KeyboardInterrupt:
         results["resumed"] = long_run(checkpoints)
     torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    leave()
 
 
 if __name__ == "__main__":

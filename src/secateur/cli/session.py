@@ -1,6 +1,5 @@
 """What surrounds every command: the processes, progress, warnings, errors and the printed result."""
 
-import gc
 import logging
 import os
 import shlex
@@ -16,6 +15,7 @@ import torch
 import torch.distributed as dist
 from rich.console import Console
 
+from secateur import distributed
 from secateur.cli.display import display_on
 from secateur.errors import SecateurError
 from secateur.progress import shown_by
@@ -81,11 +81,7 @@ def _processes(device: str | None) -> Iterator[None]:
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     yield
-    # A gloo thread that frees a Python tensor as the interpreter exits aborts the process. A barrier has no
-    # such tensor, and once spent DDP wrappers let go of the group, destroying it joins the threads.
-    gc.collect()
-    dist.barrier()  # none leaves while the first is still writing
-    dist.destroy_process_group()
+    distributed.leave()
 
 
 class _Warnings(logging.Handler):
