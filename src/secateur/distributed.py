@@ -1,7 +1,7 @@
 """Sharing work between the processes of `torch.distributed`. With one process, each call does nothing."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
@@ -44,6 +44,11 @@ def agreed(value: T) -> T:
     if world_size() > 1:
         dist.broadcast_object_list(box)
     return box[0]
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """The first process does the work while the others wait, and all get its result."""
+    return agreed([work()] if rank() == 0 else [])[0]
 
 
 def leave() -> None:

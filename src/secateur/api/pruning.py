@@ -95,8 +95,7 @@ def prune(
 def _in_users_form(model: nn.Module, job: Job, pruned: Pruned) -> nn.Module:
     """The pruned weights in a fresh cut of `model`, which has its device and types and has never been run."""
     cut = job.graph.cut(pruned.plan)
-    example = job.data.example().to(next(job.model.parameters()).device)
-    verify(job.graph, pruned.plan, apply_cut(job.model, cut, share_uncut=True), example)
+    verify(job.graph, pruned.plan, apply_cut(job.model, cut, share_uncut=True), job.example)
     cut = Cut(cut.tensors, pruned.blocks)
     result = with_weights_of(pruned.model, apply_cut(plain_copy(model), cut)).eval()
     lineage = lineage_of(model)

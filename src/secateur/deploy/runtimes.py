@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -52,8 +51,7 @@ def runner(model: nn.Module, example: Batch, runtime: Runtime) -> Runner:
     """
     if runtime.name == "torch":
         return TorchRunner(model, example, runtime)
-    # On failure the exporter prints its whole graph to standard output, and has no setting to stop that.
-    with exporting(model, "ONNX"), torch.no_grad(), patch("torch._C._jit_onnx_log"):
+    with exporting(model, "ONNX"), torch.no_grad():
         flat, file = Flat(model, example), io.BytesIO()
         inputs, names = flat.inputs(runtime.batch_size), flat.input_names()
         # The TorchScript exporter is several times as quick, and ONNX Runtime folds the constants itself.

@@ -46,7 +46,7 @@ class Target:
     def narrowest(self) -> np.ndarray:
         return np.array([widths[-1] for widths in self.options], int)
 
-    @property
+    @cached_property
     def least(self) -> float:
         return self.without(self.blocks).cost(self.narrowest)
 

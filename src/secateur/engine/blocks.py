@@ -34,11 +34,9 @@ def find_blocks(model: nn.Module, graph: Graph, example: Batch) -> list[Block]:
         holds_another = any(block.call.ops.start in call.ops for block in blocks)
         if uses[call.module] > 1 or holds_another or not _is_residual(route.tape, call):
             continue
-        layers = [layer for layer in route.layers if layer.op in call.ops]
-        inner = np.setdiff1d(
-            [owner for layer in layers[-1:] for owner in graph.owners[layer.inputs]],
-            [-1, *(owner for layer in layers[-1:] for owner in graph.owners[layer.outputs])],
-        )
+        if (last := next((x for x in reversed(route.layers) if x.op in call.ops), None)) is None:
+            continue
+        inner = np.setdiff1d(graph.owners[last.inputs], [-1, *graph.owners[last.outputs]])
         if len(inner) == 1:
             blocks.append(Block(call, int(inner[0])))
     if not blocks or _runs_without(model, route.tape, example, blocks):

@@ -48,10 +48,7 @@ class LatencyModel:
 
 def latency_model(runtime: Runtime) -> LatencyModel:
     """Measured once for each machine and runtime, by one process."""
-    model = _cached(runtime) if distributed.rank() == 0 else None
-    model = distributed.agreed(model)
-    assert model is not None
-    return model
+    return distributed.on_first(lambda: _cached(runtime))
 
 
 def fitted(time: Callable[[list[Probe]], np.ndarray]) -> LatencyModel:

@@ -18,6 +18,7 @@ from secateur.goals.stopwatch import Stopwatch
 from secateur.graph import apply_cut
 from secateur.methods import Job, Method
 from secateur.methods.base import Pruner, Sketcher
+from secateur.methods.recipe import keeping_best
 from secateur.progress import track
 
 _MARGIN = 1.015
@@ -40,15 +41,16 @@ def meet_speed(
         "limits": [],
     }
     model = LatencyModel(**state["model"])
+    blocks = find_blocks(job.model, job.graph, job.example) if method.removes_blocks else []
+    target = Target(job.graph, model.cost(job.graph), 0, blocks=blocks)
     if not state["limits"]:
-        state["round_to"], state["most"] = _rounding(job, method, model, round_to, ratio, stopwatch)
-    target = _target(job, method, model, state["round_to"])
+        multiples = [round_to] if round_to else [n for n in (32, 16, 8, 4, 1) if n <= model.multiple]
+        state["round_to"], most = _rounding(job, target, multiples, ratio, stopwatch)
+    target = replace(target, round_to=state["round_to"])
     prune = method.study(job)
     if not state["limits"]:
         speedup_at = sketch_timer(job, prune, target, stopwatch)
-        limit, state["trials"] = search(
-            speedup_at, target.least, target.cost.whole, state["most"], ratio * _MARGIN
-        )
+        limit, state["trials"] = search(speedup_at, target.least, target.cost.whole, most, ratio * _MARGIN)
         state["limits"].append(limit)
 
     for attempt in range(len(state["limits"]) - 1, _MOST_ATTEMPTS):
@@ -81,20 +83,14 @@ def search(
     return fast[0], trials
 
 
-def _target(job: Job, method: Method, model: LatencyModel, round_to: int) -> Target:
-    example = job.data.example().to(next(job.model.parameters()).device)
-    blocks = find_blocks(job.model, job.graph, example) if method.removes_blocks else []
-    return Target(job.graph, model.cost(job.graph), 0, round_to, blocks)
-
-
 def _rounding(
-    job: Job, method: Method, model: LatencyModel, round_to: int | None, ratio: float, stopwatch: Stopwatch
+    job: Job, target: Target, multiples: list[int], ratio: float, stopwatch: Stopwatch
 ) -> tuple[int, float]:
-    """The runtime's own multiple, or a finer one if need be, and the speed-up of the smallest model."""
+    """The first of `multiples` whose smallest model is fast enough, and that model's speed-up."""
     most = 1.0
-    for multiple in [round_to] if round_to else [n for n in (32, 16, 8, 4, 1) if n <= model.multiple]:
-        target = _target(job, method, model, multiple)
-        smallest = _shape_only(job, target.narrowest, [block.name for block in target.blocks])
+    for multiple in multiples:
+        narrowest = replace(target, round_to=multiple).narrowest
+        smallest = _shape_only(job, narrowest, [block.name for block in target.blocks])
         most = max(most, stopwatch(smallest).after.speedup)
         if most >= ratio * _MARGIN:
             return multiple, most
@@ -117,7 +113,7 @@ def sketch_timer(job: Job, prune: Pruner, target: Target, stopwatch: Stopwatch) 
 
 
 def _shape_only(job: Job, widths: np.ndarray, blocks: list[str]) -> nn.Module:
-    plan = {g: g.best(np.zeros(g.size), width) for g, width in zip(job.graph.groups, widths, strict=True)}
+    plan = keeping_best({group: np.zeros(group.size) for group in job.graph.groups}, widths)
     return apply_cut(job.model, replace(job.graph.cut(plan), blocks=blocks), share_uncut=True)
 
 

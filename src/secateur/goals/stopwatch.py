@@ -51,10 +51,8 @@ class Stopwatch:
 
     def __call__(self, model: nn.Module, seconds: float = 0.5) -> Timing:
         """One process times while the others wait, and all get its figures."""
-        timing = None
-        if distributed.rank() == 0:
-            runtime, original = self._original
-            timing = Timing(runtime, *race([original, runner(model, self.example, runtime)], seconds))
-        timing = distributed.agreed(timing)
-        assert timing is not None
-        return timing
+        return distributed.on_first(lambda: self._race(model, seconds))
+
+    def _race(self, model: nn.Module, seconds: float) -> Timing:
+        runtime, original = self._original
+        return Timing(runtime, *race([original, runner(model, self.example, runtime)], seconds))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 import numpy as np
 from torch import nn
 
-from secateur.data import Samples
+from secateur.data import Batch, Samples
 from secateur.engine.allocation import Target
 from secateur.engine.blocks import Block
 from secateur.graph import Graph, Plan
@@ -37,6 +37,11 @@ class Job:
     @property
     def calibration(self) -> Samples:
         return self.data[:CALIBRATION_SAMPLES]
+
+    @property
+    def example(self) -> Batch:
+        """A small batch, on the model's device."""
+        return self.data.example().to(next(self.model.parameters()).device)
 
     @property
     def trains(self) -> bool:

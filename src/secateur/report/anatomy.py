@@ -97,11 +97,11 @@ def stages(graph: Graph) -> dict[str, int]:
         return (cost(name) > _LARGEST_STAGE * macs.sum() and within(name)) or [name]
 
     chosen = within("")
-    while (finer := [part for name in chosen for part in split(name)]) != chosen and len(
-        finer
-    ) <= _MOST_STAGES:
+    while True:
+        finer = [part for name in chosen for part in split(name)]
+        if finer == chosen or len(finer) > _MOST_STAGES:
+            return {name: spans[name].start for name in sorted(chosen, key=lambda name: spans[name].start)}
         chosen = finer
-    return {name: spans[name].start for name in sorted(chosen, key=lambda name: spans[name].start)}
 
 
 def _ancestors(name: str) -> list[str]:
