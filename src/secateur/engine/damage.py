@@ -21,7 +21,6 @@ from secateur.graph import Graph, Group
 from secateur.progress import track
 
 _OUTLASTS_ALL_LAYERS = 0.2
-_OUTLASTS_IN_STREAM = 0.4
 
 
 def damage_curves(
@@ -30,12 +29,15 @@ def damage_curves(
     """For each group, the squared relative change of the output after 0, 1, 2... removals.
 
     `samples` must not be those that `inflows` came from: on those, a wide layer can predict anything.
+    This lightens `inflows`, so `orders` cannot be found from them again.
     """
     graph, device = calibration.graph, calibration.device
     turn = np.zeros(len(graph.owners), int)
     for group, order in zip(graph.groups, orders, strict=True):
         turn[group.units[order]] = group.units
     terms = {inflow: _Terms.of(inflow, graph, turn) for inflow in inflows.values()}
+    for inflow in inflows.values():
+        inflow.lighten()
     starts = torch.tensor(
         [0, *(group.units[0] - 1 for group in graph.groups for _ in group.units)], device=device
     )
@@ -52,23 +54,12 @@ def damage_curves(
 
 
 def lasting_shares(graph: Graph) -> list[float]:
-    """How much of each group's damage is likely to outlast the repair.
-
-    Each later layer's refit undoes some of it, and a residual stream is also refitted wherever it is
-    written. Groups that share a reader get no such credit: each was measured with the others standing in.
-    """
+    """How much of each group's damage is likely to outlast the repair: each later refit undoes some."""
     depths: dict[Group, list[float]] = {group: [] for group in graph.groups}
-    shares_a_reader = set[Group]()
     for place, layer in enumerate(graph.layers, 1):
-        groups = [] if layer.depthwise else graph.groups_on(layer.inputs)
-        shares_a_reader.update(groups if len(groups) > 1 else ())
-        for group in groups:
+        for group in [] if layer.depthwise else graph.groups_on(layer.inputs):
             depths[group].append(place / len(graph.layers))
-    return [
-        _OUTLASTS_ALL_LAYERS ** (1 - np.mean(own or [1]))
-        * (_OUTLASTS_IN_STREAM if len(own) > 1 and group not in shares_a_reader else 1)
-        for group, own in depths.items()
-    ]
+    return [_OUTLASTS_ALL_LAYERS ** (1 - np.mean(own or [1])) for own in depths.values()]
 
 
 @dataclass(frozen=True)

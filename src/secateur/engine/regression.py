@@ -6,7 +6,6 @@ equations for the error that does get through. A step counts only if it also hel
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
@@ -51,24 +50,7 @@ def regress(
     """Better `weights`, and a constant to add to their product. It overwrites `rows`."""
     problem = _Problem(rows, weights, activation, intercept)
     prior = problem.rescaled(weights)
-    error = problem.error(prior)
-    pull = problem.pull(error)
-
-    @cache
-    def attempt(level: int) -> tuple[_Fit, _Solver]:
-        solver = problem.solver(_RIDGE * _RIDGE_FACTOR**level)
-        return problem.along(prior, error, solver(pull), solver.ridge), solver
-
-    def error_at(level: int) -> float:
-        return attempt(level)[0].held_out_error
-
-    level = 0
-    if problem.count < _FEW_ROWS * weights.shape[1]:
-        step = 1 if error_at(1) < error_at(0) else -1
-        while abs(level) < _RIDGE_LEVELS and error_at(level + step) < 0.998 * error_at(level):
-            level += step
-    fit, solver = attempt(level)
-    attempt.cache_clear()
+    fit, solver = _with_best_ridge(problem, prior)
     best = _better(prior, fit)
     if activation is not None and fit.held_out_error < (1 - _WORTHWHILE_GAIN) * prior.held_out_error:
         error = problem.error(fit)
@@ -76,6 +58,25 @@ def regress(
         direction = solver(problem.pull(error) - strain)
         best = _better(fit, problem.along(fit, error, direction, solver.ridge, strain))
     return best.weights.clone(), best.shift - problem.mean @ (best.weights - weights)
+
+
+def _with_best_ridge(problem: "_Problem", prior: _Fit) -> tuple[_Fit, "_Solver"]:
+    error = problem.error(prior)
+    pull = problem.pull(error)
+
+    def attempt(level: int) -> tuple[_Fit, _Solver]:
+        solver = problem.solver(_RIDGE * _RIDGE_FACTOR**level)
+        return problem.along(prior, error, solver(pull), solver.ridge), solver
+
+    best, level = attempt(0), 0
+    for step in (1, -1) if problem.count < _FEW_ROWS * prior.weights.shape[1] else ():
+        while 0 <= level * step < _RIDGE_LEVELS:
+            rival = attempt(level + step)
+            if not rival[0].held_out_error < 0.998 * best[0].held_out_error:
+                del rival  # its factor is large
+                break
+            best, level = rival, level + step
+    return best
 
 
 def _better(fit: _Fit, rival: _Fit) -> _Fit:

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from secateur import distributed
+from secateur.engine import heap
 from secateur.engine.blocks import Block, bypassed
 from secateur.engine.calibration import Calibration, batch_signature, for_replay, sole_user
 from secateur.engine.folding import fold, takeover
@@ -29,7 +30,7 @@ from secateur.graph.replay import Program, Run
 from secateur.graph.surgery import copy_of, named_tensors, with_weights_of
 from secateur.progress import track
 
-PAUSED_BYTES = 1100 << 20
+PAUSED_BYTES = 800 << 20
 """The activations of paused batches. Early layers get by with few images, because their maps are large."""
 _HOLD_OUT_EVERY = 8
 
@@ -40,14 +41,15 @@ def cut_and_repair(
     """The model that `plan` leaves, less `blocks`."""
     graph = calibration.graph
     stays = graph.survivors(plan)
-    folded = copy_of(calibration.model)
+    student = copy_of(calibration.model)
     inflows = inflows or gather(calibration, calibration.samples[:256], gradients=False)
-    fold(folded, graph, inflows, stays)
-    student = for_replay(apply_cut(folded, graph.cut(plan), share_uncut=True))
+    fold(student, graph, inflows, stays)
+    student = for_replay(apply_cut(student, graph.cut(plan), share_uncut=True))
     # Refitting to one branch's samples would harm the other branches.
     if len(graph.routes) == 1 and (blocks or not stays.all()):
         with torch.no_grad():
             _Refit(calibration, student, plan, inflows, blocks).run()
+        heap.trim()
     cut = replace(graph.cut(plan), blocks=[block.name for block in blocks])
     return with_weights_of(student, apply_cut(calibration.original, cut))
 

@@ -7,6 +7,7 @@ from math import prod
 import torch
 
 from secateur import distributed
+from secateur.engine import heap
 from secateur.engine.patches import Patches
 from secateur.engine.regression import Rows
 from secateur.engine.sites import Site
@@ -50,6 +51,8 @@ def rows_at(site: Site, pairs: list[Pair], weight: torch.Tensor, aim: Aim, group
         return None
 
     x = weight.new_empty(sum(counts), prod(weight.shape[2:]), weight.shape[1] * groups)
+    if x.nbytes > _CHEAP_TABLE_BYTES:
+        heap.trim()
     goal, base = (weight.new_empty(sum(counts), len(weight)) for _ in range(2))
     slope, start = weight.new_zeros(1, len(weight)), 0
     for pair, op, patches, count in zip(pairs, ops, samplers, counts, strict=True):

@@ -9,6 +9,7 @@ import torch
 
 from secateur import distributed
 from secateur.data import Samples
+from secateur.engine import heap
 from secateur.engine.calibration import Calibration, Pass
 from secateur.engine.products import add_lower_gram, mirrored
 from secateur.engine.weights import offsets
@@ -121,6 +122,7 @@ def gather(calibration: Calibration, samples: Samples, *, gradients: bool) -> In
     count = len(samples.spans(calibration.batch_size))
     for one in track(calibration.passes(samples), "Gathering statistics", count):
         watch(one, inflows, partial(Inflow.observe, samples=one.batch.size), gradients=gradients)
+    heap.trim()
     for inflow in inflows.values():
         inflow.finish()
     return inflows
