@@ -8,7 +8,7 @@ from train import toy
 
 from secateur.data import as_samples
 from secateur.train import Training
-from secateur.train.augmentation import Augmentation, crop_and_flip, mixed
+from secateur.train.augmentation import Augmentation, crop_and_flip, distorted, mixed
 
 IMAGES, LABELS = toy.tinted(6)
 
@@ -30,10 +30,11 @@ class OwnDataset(Dataset):
         ((IMAGES[:, :1], LABELS), {}, False, Augmentation(crop=True)),
         ((IMAGES, IMAGES[:, 0].long()), {}, False, Augmentation()),
         ((IMAGES, torch.rand(6, 4)), {}, False, Augmentation()),
-        (IMAGES, {}, True, Augmentation(crop=True, flip=True, mix=True)),
+        (IMAGES, {}, True, Augmentation(flip=True, distort=True)),
+        (torch.zeros(10_000, 3, 2, 2), {}, True, Augmentation(crop=True, flip=True)),
         (IMAGES.flatten(2), {}, True, Augmentation()),
         (OwnDataset(), {}, False, Augmentation()),
-        (OwnDataset(), {}, True, Augmentation(mix=True)),
+        (OwnDataset(), {"mix": True}, True, Augmentation(flip=True, mix=True, distort=True)),
     ],
 )
 def test_only_what_is_safe_is_chosen(data, changes, distilling, expected):
@@ -60,6 +61,16 @@ def test_crops_of_large_images_stay_inside_them():
     spans = rows[:, -1] - rows[:, 0]
     assert 0.4 < spans.min() < 0.6
     assert spans.max() > 0.9
+
+
+@pytest.mark.parametrize("unit", [1, 255])
+def test_half_of_a_batch_is_distorted_whatever_its_units(unit):
+    ramp = torch.linspace(-1, 1, 64).expand(100, 1, 64, 64)
+    centres = distorted(ramp * unit, flip=False)[:, 0, 24:40, 24:40] / unit
+    slopes, tilts = (centres.diff(dim=dim).mean((1, 2)) * 63 / 2 for dim in (2, 1))
+    assert torch.allclose(slopes[50:], torch.ones(50), atol=1e-3)
+    assert 0.45 < slopes[:50].min() < 0.8 < 1.25 < slopes[:50].max() < 2.2
+    assert tilts[50:].abs().max() < 1e-3 < tilts[:50].abs().median()
 
 
 def test_mixing_blends_some_images_and_pastes_into_others():

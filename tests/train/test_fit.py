@@ -12,7 +12,7 @@ from train import toy
 
 from secateur.data import as_samples
 from secateur.errors import SecateurError
-from secateur.train import Training, evaluate, fit
+from secateur.train import Teacher, Training, evaluate, fit
 
 QUICK = Training(12, batch_size=16, learning_rate=0.05)
 
@@ -146,7 +146,7 @@ def test_distillation_needs_no_labels_and_leaves_the_teacher_alone():
     teacher, student = toy.network(12), toy.network(5)
     fit(teacher, toy.samples(), QUICK)
     before = copy.deepcopy(teacher.train().state_dict())
-    fit(student, as_samples(toy.tinted()[0], student), QUICK, teacher=teacher)
+    fit(student, as_samples(toy.tinted()[0], student), QUICK, teacher=Teacher(teacher))
     assert evaluate(student, toy.samples()).accuracy > 95
     assert teacher.training
     assert toy.same_weights(before, teacher.state_dict())
@@ -156,32 +156,19 @@ def test_distillation_needs_no_labels_and_leaves_the_teacher_alone():
 @pytest.mark.parametrize(("keep", "updates"), [(None, 0), (False, 2)])
 def test_distilling_from_few_images_keeps_the_running_statistics(keep, updates):
     student = toy.network()
-    fit(student, toy.samples(), Training(steps=2, keep_statistics=keep), teacher=toy.network(12))
+    fit(student, toy.samples(), Training(steps=2, keep_statistics=keep), teacher=Teacher(toy.network(12)))
     assert student[1].num_batches_tracked == updates
 
 
 def test_distillation_of_structured_outputs():
     teacher, student, images = Dense(8), Dense(3), toy.tinted()[0]
     fit(
-        student, as_samples(images, student), Training(20, batch_size=16, learning_rate=0.03), teacher=teacher
+        student,
+        as_samples(images, student),
+        Training(20, batch_size=16, learning_rate=0.03),
+        teacher=Teacher(teacher),
     )
     assert F.mse_loss(student(images).mask, teacher(images).mask) < 0.01 * teacher(images).mask.var()
-
-
-@pytest.mark.parametrize("extra_width", [0, 2])
-def test_distillation_sees_feature_maps_that_pooling_would_hide(extra_width):
-    def first_loss(mirrored):
-        teacher, student = toy.network(8 + extra_width, norm=nn.Identity), toy.network(norm=nn.Identity)
-        teacher[-1].weight.data[:, 8:] = 0
-        for ours, theirs in zip(student.parameters(), teacher.parameters(), strict=True):
-            ours.data = theirs.data[tuple(map(slice, ours.shape))].clone()
-        if mirrored:
-            student[0].register_forward_hook(lambda _, __, y: y.flip(3))
-        settings = Training(steps=1, mixed_precision=False)
-        return fit(student, as_samples(toy.tinted()[0], student), settings, teacher=teacher).losses[0]
-
-    assert first_loss(mirrored=False) < 1e-4
-    assert first_loss(mirrored=True) > 1
 
 
 class NeedsTargets(Viewing):

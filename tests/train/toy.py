@@ -12,7 +12,7 @@ from torch import nn
 
 from secateur.data import as_samples
 from secateur.distributed import leave
-from secateur.train import Checkpoints, Training, evaluate, fit, recalibrate
+from secateur.train import Checkpoints, Teacher, Training, evaluate, fit, recalibrate
 
 
 def network(width=8, dropout=0.0, norm=nn.BatchNorm2d):
@@ -67,7 +67,7 @@ def shared_work():
     exact = Training(2, batch_size=16, augment=False, mixed_precision=False, optimiser="sgd")
     plain, normed, recalibrated = network(norm=nn.Identity), network(dropout=0.2), network()
     losses = fit(plain, samples(), exact).losses
-    fit(normed, samples(), Training(1, batch_size=16, keep_statistics=False), teacher=network(12))
+    fit(normed, samples(), Training(1, batch_size=16, keep_statistics=False), teacher=Teacher(network(12)))
     recalibrate(recalibrated, samples(), batch_size=32)
     return {
         "losses": losses,

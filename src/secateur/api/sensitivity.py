@@ -16,6 +16,7 @@ from secateur.errors import SecateurError
 from secateur.graph import Group, Plan, apply_cut
 from secateur.graph.surgery import copy_of
 from secateur.methods import L1, Job
+from secateur.methods.recipe import Stage
 from secateur.progress import track
 from secateur.train import Training
 from secateur.train.objective import Loss
@@ -66,9 +67,9 @@ def sensitivity(
     job = replace(job, val=job.val and job.val.shuffled(seed)[:samples])
 
     def retrained(plan: Plan) -> nn.Module:
-        cut = apply_cut(job.model, job.graph.cut(plan))
-        method.train(job, cut, job.training)
-        return cut
+        stage = method.cut(job, Stage.whole(job), plan)
+        method.train(job, stage, job.training)
+        return stage.model
 
     recovered = retrained if retrain_steps else _repairer(job)
     baseline = job.score(job.model)

@@ -142,7 +142,7 @@ class _Search:
 
         turn, settings = len(state.steps), briefly(self.job, method.compensation_steps, method.learning_rate)
         trial = method.cut(self.job, stage, {group: group.best(scores, width)})
-        images = method.train(self.job, trial.model, settings, turn=turn).images
+        images = method.train(self.job, trial, settings, turn=turn).images
         score = _score(self.job, trial.model)
         accepted = state.score - score <= state.tolerance + _ROUNDING
         record = {

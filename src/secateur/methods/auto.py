@@ -18,7 +18,7 @@ from secateur.engine.surgeon import removal_orders
 from secateur.errors import SecateurError
 from secateur.graph.surgery import copy_of, with_weights_of
 from secateur.methods.base import CALIBRATION_SAMPLES, Job, Method, Pruned, Pruner
-from secateur.train import Checkpoints
+from secateur.train import Checkpoints, Teacher
 from secateur.train.distillation import distance
 from secateur.train.settings import FEW_SAMPLES
 
@@ -55,8 +55,6 @@ class _Study:
         self.orders = removal_orders(job.graph, self.inflows)
         curves = damage_curves(self.calibration, samples[-held_out:], self.inflows, self.orders)
         self.damage = [curve * share for curve, share in zip(curves, lasting_shares(job.graph), strict=True)]
-        for inflow in self.inflows.values():
-            inflow.lighten()
 
     def sketch(self, target: Target) -> tuple[np.ndarray, list[Block]]:
         return with_blocks_by_damage(target, self.damage)
@@ -70,17 +68,17 @@ class _Study:
             "calibration_samples": len(self.calibration.samples),
             "damage": _curves(self.job, self.damage),
         }
-        notes |= _distil(self.job, model, checkpoints)
+        notes |= _distil(self.job, model, self.job.teacher(plan), checkpoints)
         return Pruned(model, plan, notes, [block.name for block in blocks])
 
 
-def _distil(job: Job, model: nn.Module, checkpoints: Checkpoints) -> dict[str, Any]:
+def _distil(job: Job, model: nn.Module, teacher: Teacher, checkpoints: Checkpoints) -> dict[str, Any]:
     """A short run on few samples can undo a good repair, so it must prove itself on others."""
     count = min(_FOR_JUDGING, len(job.data) // 8)
     if not (job.trains and count) or len(job.data) >= FEW_SAMPLES or job.loss is not None:
-        return job.train_finally(model, checkpoints, distil=True)
+        return job.train_finally(model, checkpoints, teacher)
     repaired, held_out = copy_of(model), job.data[-count:]
-    notes = replace(job, data=job.data[:-count]).train_finally(model, checkpoints, distil=True)
+    notes = replace(job, data=job.data[:-count]).train_finally(model, checkpoints, teacher)
     helped = distance(model, job.model, held_out) < distance(repaired, job.model, held_out)
     if not helped:
         log.warning("training took the model further from the original, so it is undone")

@@ -13,7 +13,7 @@ from secateur.engine.allocation import Target
 from secateur.engine.blocks import Block
 from secateur.graph import Graph, Plan
 from secateur.graph.surgery import copy_of
-from secateur.train import Checkpoints, Training, evaluate, fit
+from secateur.train import Checkpoints, Teacher, Training, evaluate, fit
 from secateur.train.objective import Loss
 
 CALIBRATION_SAMPLES = 1024
@@ -54,14 +54,17 @@ class Job:
         assert self.val is not None
         return evaluate(model, self.val).accuracy
 
-    def train_finally(self, model: nn.Module, checkpoints: Checkpoints, *, distil: bool) -> dict[str, Any]:
+    def teacher(self, plan: Plan) -> Teacher:
+        return Teacher.of(self.model, self.graph, plan)
+
+    def train_finally(
+        self, model: nn.Module, checkpoints: Checkpoints, teacher: Teacher | None
+    ) -> dict[str, Any]:
         """Train `model` in place, and give the notes on it."""
         if not self.trains:
             return {}
-        options: dict[str, Any] = {"teacher": self.model if distil else None, "loss": self.loss}
-        history = fit(
-            model, self.data, self.training, **options, seed=self.seed, checkpoints=checkpoints / "final"
-        )
+        options: dict[str, Any] = {"teacher": teacher, "loss": self.loss, "seed": self.seed}
+        history = fit(model, self.data, self.training, **options, checkpoints=checkpoints / "final")
         return {"training": history.to_json()}
 
 

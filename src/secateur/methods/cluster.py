@@ -41,7 +41,7 @@ class Cluster(Recipe):
                 kept = distributed.agreed(strongest_of_each_kind(group, points, width, job.seed))
                 stage = self.cut(job, stage, {group: kept})
                 settings = briefly(job, self.layer_steps, self.learning_rate)
-                images += self.train(job, stage.model, settings, turn=turn).images
+                images += self.train(job, stage, settings, turn=turn).images
                 if progress.due or turn == len(order) - 1:
                     progress.save(stage.state() | {"done": turn + 1, "images": images})
             layers: list[dict[str, Any]] = [

@@ -15,7 +15,7 @@ from secateur.engine.repair import cut_and_repair
 from secateur.errors import SecateurError
 from secateur.graph import Graph, Group, Plan, apply_cut
 from secateur.methods.base import Job, Method, Pruned
-from secateur.train import Checkpoints, History, Training, fit
+from secateur.train import Checkpoints, History, Teacher, Training, fit
 from secateur.train.labels import class_labels
 
 _KINDS = {bool: "true or false", int: "a whole number of 0 or more", float: "a number of 0 or more"}
@@ -81,26 +81,26 @@ class Recipe(Method):
         kept = [old[plan.get(g, slice(None))] for g, old in zip(stage.graph.groups, stage.kept, strict=True)]
         return Stage(model, stage.graph.after(plan), kept)
 
-    def distils(self, job: Job) -> bool:
-        return self.distil or not is_supervised(job)
+    def teacher(self, job: Job, stage: Stage) -> Teacher | None:
+        return job.teacher(stage.plan(job)) if self.distil or not is_supervised(job) else None
 
     def train(
         self,
         job: Job,
-        model: nn.Module,
+        stage: Stage,
         settings: Training,
         checkpoints: Checkpoints | None = None,
         turn: int = 0,
     ) -> History:
-        """Train before the final training. Each `turn` draws other batches."""
-        teacher, seed = job.model if self.distils(job) else None, job.seed + 1 + turn
+        """Train the stage's model before the final training. Each `turn` draws other batches."""
+        options: dict[str, Any] = {"teacher": self.teacher(job, stage), "loss": job.loss}
         return fit(
-            model, job.data, settings, teacher=teacher, loss=job.loss, seed=seed, checkpoints=checkpoints
+            stage.model, job.data, settings, **options, seed=job.seed + 1 + turn, checkpoints=checkpoints
         )
 
     def finish(self, job: Job, stage: Stage, checkpoints: Checkpoints, notes: Mapping[str, Any]) -> Pruned:
         """Give the stage's own model its final training."""
-        training = job.train_finally(stage.model, checkpoints, distil=self.distils(job))
+        training = job.train_finally(stage.model, checkpoints, self.teacher(job, stage))
         return Pruned(stage.model, stage.plan(job), {**notes, **training})
 
 

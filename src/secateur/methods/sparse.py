@@ -9,7 +9,7 @@ from secateur.engine.filters import scales
 from secateur.errors import SecateurError
 from secateur.graph.surgery import copy_of
 from secateur.methods.base import Job
-from secateur.methods.recipe import Recipe, is_supervised
+from secateur.methods.recipe import Recipe, Stage, is_supervised
 from secateur.train import Checkpoints, History
 
 
@@ -37,4 +37,4 @@ class SparseRecipe(Recipe):
             job.training, epochs=self.sparse_epochs, steps=None, sparsity=self.sparsity, until_converged=True
         )
         sparse = copy_of(model)
-        return sparse, self.train(job, sparse, settings, checkpoints, turn)
+        return sparse, self.train(job, Stage.whole(job, sparse), settings, checkpoints, turn)

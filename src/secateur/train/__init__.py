@@ -6,11 +6,13 @@ from secateur.train.history import History
 from secateur.train.loop import fit
 from secateur.train.recalibration import recalibrate
 from secateur.train.settings import Training
+from secateur.train.teacher import Teacher
 
 __all__ = [
     "Checkpoints",
     "History",
     "Predictions",
+    "Teacher",
     "Training",
     "evaluate",
     "fit",

@@ -23,6 +23,8 @@ class Augmentation:
     mix: bool = False
     zoom: bool = False
     """Enlarging blurs an image, and a student would learn to imitate its teacher on blurred ones."""
+    distort: bool = False
+    """Changes that may falsify a target, for a teacher to answer afresh. They make few images go far."""
 
     @classmethod
     def choose(cls, samples: Samples, settings: Training, *, teacher_suffices: bool) -> "Augmentation":
@@ -30,17 +32,21 @@ class Augmentation:
         example = samples.example()
         if not settings.augment or not _is_images(example):
             return cls()
-        mix = teacher_suffices and (len(samples) < FEW_SAMPLES if settings.mix is None else settings.mix)
+        flip = example.inputs[0].shape[1] == 3 if settings.flip is None else settings.flip
+        mix = teacher_suffices and settings.mix
+        if teacher_suffices and len(samples) < FEW_SAMPLES:
+            return cls(flip=flip, mix=mix, distort=True)
         has_own_transforms = not isinstance(samples.dataset, ImageDataset | TensorDataset | None)
         target_stays_true = example.target is None or class_labels(example.target) is not None
         crop = not has_own_transforms and (teacher_suffices or target_stays_true)
-        flip = example.inputs[0].shape[1] == 3 if settings.flip is None else settings.flip
         is_large = max(example.inputs[0].shape[2:]) > _SMALL_SIDE
         return cls(crop, crop and flip, mix, zoom=crop and is_large and not teacher_suffices)
 
     def __call__(self, batch: Batch) -> Batch:
         if self.crop:
             batch = batch.map_inputs(lambda images: crop_and_flip(images, self.flip, self.zoom))
+        if self.distort:
+            batch = Batch(batch.args, batch.kwargs).map_inputs(lambda images: distorted(images, self.flip))
         if self.mix:
             batch = Batch(batch.args, batch.kwargs).map_inputs(mixed)
         return batch
@@ -63,11 +69,32 @@ def crop_and_flip(images: torch.Tensor, flip: bool, zoom: bool = False) -> torch
         aspect = torch.empty(count).uniform_(math.log(3 / 4), math.log(4 / 3)).exp()
         scale = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
         shift = (1 - scale) * torch.empty(count, 2).uniform_(-1, 1)
+    return _warped(images, scale.diag_embed(), shift, flip, "bilinear")
+
+
+def distorted(images: torch.Tensor, flip: bool) -> torch.Tensor:
+    """Scale, stretch, turn and tint half of the images. The others only move, to keep the student sharp."""
+    images, others = images.tensor_split(2)
+
+    def up_to(most: float, *shape: int) -> torch.Tensor:
+        return torch.empty(len(images), *shape).uniform_(-most, most)
+
+    scale, angle = (up_to(0.3, 1, 1) + up_to(0.15, 1, 2)).exp(), up_to(0.15)
+    turn = torch.stack([angle.cos(), -angle.sin(), angle.sin(), angle.cos()], 1).view(-1, 2, 2)
+    images = _warped(images, turn * scale, up_to(0.25, 2), flip, "bicubic")
+    gain, offset = ((up_to(0.2, 1, 1, 1) + up_to(0.1, images.shape[1], 1, 1)).to(images) for _ in range(2))
+    tinted = torch.addcmul(offset * images.std(), images, gain.exp())
+    return torch.cat([tinted, crop_and_flip(others, flip)])
+
+
+def _warped(
+    images: torch.Tensor, linear: torch.Tensor, shift: torch.Tensor, flip: bool, mode: str
+) -> torch.Tensor:
     if flip:
-        scale[:, 0] *= 2 * torch.randint(2, (count,)) - 1
-    affine = torch.cat([scale.diag_embed(), shift[:, :, None]], 2).to(images, non_blocking=True)
+        linear[:, :, 0] *= 2 * torch.randint(2, (len(images), 1)) - 1
+    affine = torch.cat([linear, shift[:, :, None]], 2).to(images, non_blocking=True)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+    return F.grid_sample(images, grid, mode, padding_mode="reflection", align_corners=False)
 
 
 def mixed(images: torch.Tensor) -> torch.Tensor:

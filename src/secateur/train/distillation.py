@@ -1,6 +1,5 @@
-"""How far a pruned network is from the original, in its outputs and its last feature map."""
+"""How far a pruned network is from the original, in its outputs and its feature maps."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,68 +13,68 @@ from secateur import distributed
 from secateur.data import Batch, Samples, scores_in, tensors_in
 from secateur.engine.statistics import COMMON_SHARE, LEAST_CLASSES
 from secateur.errors import SecateurError
+from secateur.graph.surgery import copy_of
 from secateur.train.running import Placement, evaluating
+from secateur.train.teacher import Teacher
 
 _TEMPERATURE = 4.0
 _ERROR_WEIGHT = 5.0
+_EARLIER_MAP_WEIGHT = 0.3
 
 
 class Distillation:
     """The teacher is the student before pruning, so their modules have the same names.
 
-    Where pruning has narrowed the last feature map, each network's own classifier is applied at every
-    position of it. The class maps that result have the same width in both.
+    The scores of `few` images are soon overfitted. So a linear head then stays as it is, and the rest is held
+    to the maps alone.
     """
 
-    def __init__(self, teacher: nn.Module, student: nn.Module, example: Batch) -> None:
+    def __init__(self, teacher: Teacher, student: nn.Module, example: Batch, few: bool) -> None:
         placement = Placement.of(student)
-        self.teacher = copy.deepcopy(teacher).to(placement.device, placement.dtype).eval()
-        output, self.last_map, self.classifier = _survey(self.teacher, example)
+        self.teacher = teacher
+        self.model = copy_of(teacher.model).to(placement.device, placement.dtype).eval()
+        with evaluating(self.model):
+            output = example.run(self.model)
         if isinstance(output, list) and any(isinstance(item, Mapping) for item in output):
             raise SecateurError("cannot distil a model that returns a list of detections for each image")
-        if _survey(student, example)[1] != self.last_map:
-            self.last_map = None
+        maps = {} if scores_in(output) is None else teacher.maps  # a dense output says enough by itself
+        self.names = [name for name, _ in student.named_modules() if name in maps]
+        self.maps_suffice = few and teacher.has_linear_head
 
     def __call__(self, student: nn.Module, batch: Batch) -> tuple[Any, torch.Tensor]:
         """The student's output, and its loss."""
-        with torch.no_grad(), self._tapped(self.teacher) as wanted_maps:
-            wanted = batch.run(self.teacher)
+        with torch.no_grad(), self._tapped(self.model) as whole_maps:
+            wanted = batch.run(self.model)
         with self._tapped(student) as maps:
             output = batch.run(student)
-        pairs = _paired(output, wanted)
-        if maps and wanted_maps:
-            pairs += self._comparable(student, maps[-1], wanted_maps[-1])
-        if not pairs:
+        wanted_maps = {name: self.teacher.as_cut(name, x) for name, x in whole_maps.items() if name in maps}
+        errors = [
+            _relative_error(maps[name], x) for name, x in wanted_maps.items() if maps[name].shape == x.shape
+        ]
+        if self.maps_suffice and any(error.requires_grad for error in errors):
+            return output, _ERROR_WEIGHT * torch.stack(errors).sum()
+        errors[:-1] = [_EARLIER_MAP_WEIGHT * error for error in errors[:-1]]
+        errors += [_relative_error(*pair) for pair in _paired(output, wanted)]
+        if not errors:
             raise SecateurError("cannot distil: the model and its teacher have no output of the same shape")
-        loss = _ERROR_WEIGHT * torch.stack([_relative_error(*pair) for pair in pairs]).sum()
+        loss = _ERROR_WEIGHT * torch.stack(errors).sum()
         scores, wanted_scores = scores_in(output), scores_in(wanted)
         if scores is not None and wanted_scores is not None and scores.shape == wanted_scores.shape:
             loss = loss + _divergence(scores, wanted_scores)
         return output, loss
 
     @contextmanager
-    def _tapped(self, model: nn.Module) -> Iterator[list[torch.Tensor]]:
-        maps: list[torch.Tensor] = []
-        with ExitStack() as hooks:
-            if self.last_map is not None:
-                module = model.get_submodule(self.last_map)
-                hooks.enter_context(module.register_forward_hook(lambda _, __, output: maps.append(output)))
-            yield maps
+    def _tapped(self, model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+        maps: dict[str, torch.Tensor] = {}
 
-    def _comparable(
-        self, student: nn.Module, features: torch.Tensor, wanted: torch.Tensor
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        if features.shape == wanted.shape:
-            return [(features, wanted)]
-        if self.classifier is None:
-            return []
-        weight, wanted_weight = (
-            m.get_parameter(f"{self.classifier}.weight") for m in (student, self.teacher)
-        )
-        if (weight.shape[1], wanted_weight.shape[1]) != (features.shape[1], wanted.shape[1]):
-            return []
-        head, wanted_head = _centred(weight, 0), _centred(wanted_weight.detach(), 0)
-        return [(features.movedim(1, -1) @ head.T, wanted.movedim(1, -1) @ wanted_head.T)]
+        def keep(name: str, _: nn.Module, __: Any, output: Any) -> None:
+            if isinstance(output, torch.Tensor):
+                maps[name] = output
+
+        with ExitStack() as hooks:
+            for name in self.names:
+                hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(keep, name)))
+            yield maps
 
 
 def distance(model: nn.Module, teacher: nn.Module, samples: Samples) -> float:
@@ -90,26 +89,6 @@ def distance(model: nn.Module, teacher: nn.Module, samples: Samples) -> float:
     return float(distributed.total(total))
 
 
-def _survey(model: nn.Module, example: Batch) -> tuple[Any, str | None, str | None]:
-    """The output, the last module to give a feature map, and the linear layer after it, if only one."""
-    last_map: str | None = None
-    linears: list[str] = []
-
-    def note(name: str, module: nn.Module, _: Any, output: Any) -> None:
-        nonlocal last_map
-        if isinstance(output, torch.Tensor) and output.ndim == 4 and output.shape[2:].numel() > 1:
-            last_map = name
-            linears.clear()
-        elif isinstance(module, nn.Linear):
-            linears.append(name)
-
-    with evaluating(model), ExitStack() as hooks:
-        for name, module in model.named_modules():
-            hooks.enter_context(module.register_forward_hook(partial(note, name)))
-        output = example.run(model)
-    return output, last_map or None, linears[0] if len(linears) == 1 else None
-
-
 def _paired(output: Any, wanted: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Float outputs of equal shape, in order. That passes over auxiliary heads and narrowed features."""
     unpaired = [x for x in tensors_in(output) if x.is_floating_point() and x.numel()]
@@ -117,23 +96,22 @@ def _paired(output: Any, wanted: Any) -> list[tuple[torch.Tensor, torch.Tensor]]
     for target in filter(torch.is_floating_point, tensors_in(wanted)):
         if (place := next((i for i, x in enumerate(unpaired) if x.shape == target.shape), None)) is not None:
             pairs.append((unpaired.pop(place), target))
-    return [(_centred(x, 1), _centred(y, 1)) if x.ndim == 2 else (x, y) for x, y in pairs]
+    return [(_centred(x), _centred(y)) if x.ndim == 2 else (x, y) for x, y in pairs]
 
 
-def _centred(scores: torch.Tensor, dim: int) -> torch.Tensor:
+def _centred(scores: torch.Tensor) -> torch.Tensor:
     """A shift of all class scores changes no prediction, yet it can be most of their variance."""
-    return (
-        scores - COMMON_SHARE * scores.mean(dim, keepdim=True)
-        if scores.shape[dim] >= LEAST_CLASSES
-        else scores
-    )
+    return scores - COMMON_SHARE * scores.mean(1, True) if scores.shape[1] >= LEAST_CLASSES else scores
 
 
 def _relative_error(value: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    wanted = wanted.float()
-    # The second term keeps an almost constant output from swamping the rest.
-    spread = wanted.var(correction=0) + 1e-2 * wanted.mean().square() + 1e-8
-    return F.mse_loss(value.float(), wanted) / spread
+    # A little of the mean stays in, to keep an almost constant output from swamping the rest.
+    return _mean_square(value - wanted) / (_mean_square(wanted - 0.9 * wanted.mean()) + 1e-8)
+
+
+def _mean_square(values: torch.Tensor) -> torch.Tensor:
+    """In bfloat16, several times as quick as `mse_loss` or `square`."""
+    return (values * values).sum().float() / values.numel()
 
 
 def _divergence(scores: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:

@@ -18,6 +18,7 @@ from secateur.train.running import Placement
 from secateur.train.schedule import Schedule, generators_restored
 from secateur.train.settings import Training
 from secateur.train.step import Stepper
+from secateur.train.teacher import Teacher
 
 _STEPS_BETWEEN_CHECKS = 50  # reading the loss makes the host wait for the device
 
@@ -27,7 +28,7 @@ def fit(
     samples: Samples,
     settings: Training,
     *,
-    teacher: nn.Module | None = None,
+    teacher: Teacher | None = None,
     loss: Loss | None = None,
     seed: int = 0,
     checkpoints: Checkpoints | None = None,

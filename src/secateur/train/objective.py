@@ -7,11 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from secateur.data import Batch, tensors_in
+from secateur.data import Batch, Samples, tensors_in
 from secateur.errors import SecateurError
 from secateur.train.distillation import Distillation
 from secateur.train.labels import check_range, class_labels, class_scores
-from secateur.train.running import batch_norms, evaluating
+from secateur.train.running import Placement, batch_norms, evaluating
+from secateur.train.settings import FEW_SAMPLES
+from secateur.train.teacher import Teacher
 
 Loss = Callable[[Any, Any], torch.Tensor]
 
@@ -22,7 +24,7 @@ class Objective(nn.Module):
     """A module, so that DistributedDataParallel can wrap it and see which parameters the loss leaves out."""
 
     def __init__(
-        self, model: nn.Module, example: Batch, teacher: nn.Module | None, loss: Loss | None, sparsity: float
+        self, model: nn.Module, samples: Samples, teacher: Teacher | None, loss: Loss | None, sparsity: float
     ) -> None:
         super().__init__()
         self.model = model
@@ -31,8 +33,12 @@ class Objective(nn.Module):
         if sparsity and not self.scales:
             raise SecateurError("sparsity training needs batch-norm scales, and the model has none")
         self.own_loss = loss is not None
+        self.few_to_distil = teacher is not None and loss is None and len(samples) < FEW_SAMPLES
+        example = Placement.of(model)(samples.example())
         self.task = loss or _cross_entropy_for(model, example)
-        self.distillation = None if teacher is None else Distillation(teacher, model, example)
+        self.distillation = (
+            None if teacher is None else Distillation(teacher, model, example, self.few_to_distil)
+        )
         if self.task is None and teacher is None:
             raise SecateurError("training needs a classifier with integer labels, a `loss`, or a teacher")
 

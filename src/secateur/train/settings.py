@@ -22,17 +22,17 @@ class Training:
     """The peak, between a linear warm-up and a cosine decay."""
     batch_size: int | None = None
     """Over all processes."""
-    optimiser: Literal["sgd", "adamw"] | None = None
-    """SGD for a network with batch norm. AdamW for any other, and when distilling from few images."""
+    optimiser: Literal["sgd", "adamw", "muon"] | None = None
+    """SGD with batch norm, else AdamW. But Muon when distilling from few images at the default rate."""
     weight_decay: float = 5e-4
     sparsity: float = 0.0
     """The weight of an L1 penalty on batch-norm scales."""
     augment: bool = True
-    """False switches off crops, flips and mixing alike."""
+    """False switches off crops, flips, distortion and mixing alike."""
     flip: bool | None = None
     """On for colour images. Grey ones are often digits or letters, which a mirror changes."""
-    mix: bool | None = None
-    """Mixup and CutMix, with the teacher's outputs in place of labels. On when distilling from few images."""
+    mix: bool = False
+    """Mixup and CutMix, with the teacher's outputs in place of labels."""
     keep_statistics: bool | None = None
     """Batch norm uses its running statistics and leaves them alone. On when distilling from few images."""
     mixed_precision: bool | None = None
@@ -49,5 +49,5 @@ class Training:
         for name in ("learning_rate", "batch_size"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise SecateurError(f"training: {name} must be positive, not {value}")
-        if self.optimiser not in (None, "sgd", "adamw"):
-            raise SecateurError(f"training: optimiser must be sgd or adamw, not {self.optimiser!r}")
+        if self.optimiser not in (None, "sgd", "adamw", "muon"):
+            raise SecateurError(f"training: optimiser must be sgd, adamw or muon, not {self.optimiser!r}")

@@ -10,12 +10,14 @@ from secateur import distributed
 from secateur.data import Batch, Samples
 from secateur.errors import SecateurError
 from secateur.train.augmentation import Augmentation
+from secateur.train.muon import Muon
 from secateur.train.objective import Loss, Objective
 from secateur.train.running import Placement, batch_norms, buffers_restored
-from secateur.train.settings import FEW_SAMPLES, Training
+from secateur.train.settings import Training
+from secateur.train.teacher import Teacher
 
 # Peak learning rates for a batch of 128: to fine-tune, and from scratch.
-_RATES = {"sgd": (0.02, 0.1), "adamw": (2e-4, 1e-3)}
+_RATES = {"sgd": (0.02, 0.1), "adamw": (2e-4, 1e-3), "muon": (4e-3, 2e-2)}
 _LARGEST_GRADIENT = 5.0
 
 
@@ -25,7 +27,7 @@ class Stepper:
         model: nn.Module,
         samples: Samples,
         settings: Training,
-        teacher: nn.Module | None,
+        teacher: Teacher | None,
         loss: Loss | None,
         batch_size: int,
     ) -> None:
@@ -33,9 +35,9 @@ class Stepper:
         if not self.parameters:
             raise SecateurError("nothing to train: no parameter of the model has requires_grad set")
         plain, example = Placement.of(model), samples.example()
-        objective = Objective(model, plain(example), teacher, loss, settings.sparsity)
+        objective = Objective(model, samples, teacher, loss, settings.sparsity)
+        few_to_distil = objective.few_to_distil
         # A repaired network was fitted to its running statistics, and a short run cannot adapt it to others.
-        few_to_distil = objective.teacher_suffices and len(samples) < FEW_SAMPLES
         objective.set_modes(few_to_distil if settings.keep_statistics is None else settings.keep_statistics)
         self.objective: nn.Module = objective
         self.augmentation = Augmentation.choose(
@@ -44,8 +46,10 @@ class Stepper:
         gains = loss is None and plain.dtype == torch.float32 and plain.has_fast_bfloat16
         self.bfloat16 = gains if settings.mixed_precision is None else settings.mixed_precision
         self.placement = self._rehearse(plain, example)
-        usual = "sgd" if batch_norms(model) and not few_to_distil else "adamw"
-        self.optimiser = _optimiser(usual, self.parameters, settings, batch_size)
+        usual = "sgd" if batch_norms(model) else "adamw"
+        if few_to_distil and settings.learning_rate is None:
+            usual = "muon"
+        self.optimiser = self._optimiser(settings.optimiser or usual, settings, batch_size)
         if distributed.world_size() > 1:
             self.objective = DistributedDataParallel(objective, find_unused_parameters=True)
 
@@ -79,16 +83,14 @@ class Stepper:
         finally:
             self.objective.zero_grad()
 
-
-def _optimiser(
-    usual: str, parameters: list[nn.Parameter], settings: Training, batch_size: int
-) -> torch.optim.Optimizer:
-    kind = settings.optimiser or usual
-    rate = settings.learning_rate or _RATES[kind][settings.from_scratch] * math.sqrt(batch_size / 128)
-    groups = [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    if kind == "sgd":  # fused SGD fails if some parameters get their first gradient later than others
-        return torch.optim.SGD(groups, rate, momentum=0.9, nesterov=True, foreach=True)
-    return torch.optim.AdamW(groups, rate, fused=True)
+    def _optimiser(self, kind: str, settings: Training, batch_size: int) -> torch.optim.Optimizer:
+        rate = settings.learning_rate or _RATES[kind][settings.from_scratch] * math.sqrt(batch_size / 128)
+        groups = [
+            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
+            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        if kind == "muon":
+            return Muon(groups, rate, torch.bfloat16 if self.bfloat16 else torch.float32)
+        if kind == "sgd":  # fused SGD fails if some parameters get their first gradient later than others
+            return torch.optim.SGD(groups, rate, momentum=0.9, nesterov=True, foreach=True)
+        return torch.optim.AdamW(groups, rate, fused=True)
