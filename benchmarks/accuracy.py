@@ -1,6 +1,6 @@
 """Accuracy for the MACs with no training: `auto` beside Torch-Pruning, on the same images.
 
-python benchmarks/accuracy.py DATA OUT [--cases resnet56:0.5 ...] [--fine-tune EPOCHS ...]
+python benchmarks/accuracy.py DATA OUT [--cases resnet56:0.5 ...] [--fine-tune EPOCHS ... | --no-peer]
 
 With --fine-tune, the peer's model is also trained on the whole labelled split by a plain PyTorch loop, for
 each of these lengths in turn, until one run is as accurate as `auto` was.
@@ -17,7 +17,7 @@ import torch
 from cases import calibration, open_case, unlabelled
 from comparisons import markdown, write
 from peer import Peer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 from training_speed import PlainImages, plain_loop
 
 import secateur
@@ -34,7 +34,7 @@ CASES = [
 ]
 
 
-def measure(data, case, lengths):
+def measure(data, case, lengths, with_peer):
     name, keep = case.split(":")
     model, train, test = open_case(data, name)
     report = secateur.prune(model, unlabelled(train), keep_macs=float(keep), test=test).report
@@ -46,6 +46,8 @@ def measure(data, case, lengths):
         for batch in some.batches(32):
             batch.run(model)
     row["pass_seconds"] = (time.perf_counter() - start) * len(calibration(train)) / len(some)
+    if not with_peer:
+        return row
 
     peer = Peer(model, calibration(train))
     setting = peer.best_setting(float(keep))
@@ -65,24 +67,26 @@ def measure(data, case, lengths):
 
 def fine_tuned(pruned, train, test, epochs):
     model = copy.deepcopy(pruned).to(memory_format=torch.channels_last)
-    loader = DataLoader(PlainImages(train.dataset, len(train)), 128, shuffle=True)
+    images = PlainImages(train.dataset, len(train))
+    loader = DataLoader(images, 128, sampler=RandomSampler(images, num_samples=round(epochs * len(images))))
     start = time.perf_counter()
-    plain_loop(model, loader, epochs, "cpu")
+    plain_loop(model, loader, 1, "cpu")
     seconds = time.perf_counter() - start
     return {"epochs": epochs, "seconds": seconds, "accuracy": evaluate(model, test).accuracy}
 
 
 def line(row):
-    report, peer = row["report"], row["peer"]
+    report, peer = row["report"], row.get("peer")
     return [
         row["case"],
         *(f"{report['quality']['accuracy'][side]:.2f}" for side in ("before", "after")),
-        f"{peer['accuracy']:.2f} ({peer['setting']}, {peer['macs']:.1%})",
+        f"{peer['accuracy']:.2f} ({peer['setting']}, {peer['macs']:.1%})" if peer else "",
         f"{report['latency']['after']['speedup']:.2f}×",
         f"{report['seconds']:.1f} s, {report['seconds'] / row['pass_seconds']:.1f} passes",
         f"{row['gigabytes']:.1f} GB",
         "; ".join(
-            "{epochs} epochs: {accuracy:.2f} in {seconds:.0f} s".format(**x) for x in row["fine_tuning"]
+            "{epochs} epochs: {accuracy:.2f} in {seconds:.0f} s".format(**x)
+            for x in row.get("fine_tuning", [])
         ),
     ]
 
@@ -92,13 +96,14 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--cases", nargs="+", default=CASES)
-    parser.add_argument("--fine-tune", nargs="+", type=int, default=[])
+    parser.add_argument("--fine-tune", nargs="+", type=float, default=[])
+    parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
     header = ["Case", "Unpruned", "`auto`", "Peer", "Speed-up", "Time", "Memory", "Peer, fine-tuned"]
     rows = []
     for case in args.cases:
         with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh_process:  # for its own peak memory
-            rows.append(fresh_process.submit(measure, args.data, case, args.fine_tune).result())
+            rows.append(fresh_process.submit(measure, args.data, case, args.fine_tune, args.peer).result())
         write(args.out, "accuracy", rows, markdown(header, map(line, rows)))
 
 

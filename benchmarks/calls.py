@@ -100,7 +100,7 @@ def calls(model, images, labels, folder):
 def commands(source, count, folder):
     """On the pruned model that `calls` saved."""
     write_images(source, "parquet", count, folder / "images")
-    open_splits(folder / "images")["train"].read([0])[0].save(folder / "one.png")
+    open_splits(source)["train"].read([0])[0].save(folder / "one.png")
     model, data = folder / "pruned", ["--data", folder / "images"]
     start_up = partial(run, "-c", "import torch, torchvision")
     for name, *flags in [

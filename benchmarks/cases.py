@@ -9,10 +9,15 @@ from secateur.storage import lineage_of
 
 SPECS = {
     "resnet20": "cifar:resnet20",
+    "resnet32": "cifar:resnet32",
+    "resnet44": "cifar:resnet44",
     "resnet56": "cifar:resnet56",
     "resnet18": "timm:resnet18.a1_in1k",
     "resnet50": "timm:resnet50.a1_in1k",
     "mobilenetv2": "timm:mobilenetv2_100.ra_in1k",
+    "resnet18-tv": "timm:resnet18.tv_in1k",
+    "mobilenetv3": "timm:mobilenetv3_large_100.ra_in1k",
+    "efficientnet": "timm:efficientnet_b0.ra_in1k",
 }
 
 
