@@ -8,11 +8,11 @@ from itertools import product
 import torch
 import torch.nn.functional as F
 import torch_pruning as tp
+from recalibration import recalibrate
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from secateur.train import evaluate
-from secateur.train.recalibration import recalibrate
 
 IMPORTANCES = {
     "magnitude": tp.importance.GroupMagnitudeImportance,

@@ -18,6 +18,7 @@ import onnxruntime
 from cases import calibration, open_case, unlabelled
 from comparisons import markdown, write
 from peer import Peer
+from recalibration import recalibrate
 
 import secateur
 from secateur.api.setup import prepare
@@ -30,7 +31,7 @@ from secateur.goals.size import size_target
 from secateur.goals.speed import search, sketch_timer
 from secateur.goals.stopwatch import Stopwatch
 from secateur.methods import Auto
-from secateur.train import Checkpoints, evaluate, recalibrate
+from secateur.train import Checkpoints, evaluate
 
 RATIOS = (1.25, 1.5, 2.0)
 RIVALS = ("speedup", "keep_macs", "peer")

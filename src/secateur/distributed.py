@@ -2,10 +2,12 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
+
+from secateur.errors import SecateurError
 
 T = TypeVar("T")
 
@@ -47,8 +49,16 @@ def agreed(value: T) -> T:
 
 
 def on_first(work: Callable[[], T]) -> T:
-    """The first process does the work while the others wait, and all get its result."""
-    return agreed([work()] if rank() == 0 else [])[0]
+    """The first process does the work while the others wait, and all get its result or its refusal."""
+    outcome: T | SecateurError | None = None
+    if rank() == 0:
+        try:
+            outcome = work()
+        except SecateurError as refusal:
+            outcome = refusal
+    if isinstance(outcome := agreed(outcome), SecateurError):
+        raise outcome
+    return cast(T, outcome)
 
 
 def leave() -> None:

@@ -7,3 +7,8 @@ class SecateurError(ValueError):
 
 class BudgetError(SecateurError):
     """No allowed cut meets the budget."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of another library's error, to quote in one of these."""
+    return str(error).strip().partition("\n")[0]

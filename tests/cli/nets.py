@@ -21,10 +21,10 @@ class Net(nn.Module):
         self.head = nn.Linear(16, 10)
 
     def forward(self, x):
-        scores = self.head(self.body(x).mean((2, 3)))
-        if scores.requires_grad and "STEPS" in os.environ:
-            scores.register_hook(count_step)
-        return scores
+        features = self.body(x)
+        if features.requires_grad and "STEPS" in os.environ:
+            features.register_hook(count_step)
+        return self.head(features.mean((2, 3)))
 
 
 def count_step(_):

@@ -15,9 +15,9 @@ from secateur.goals.stopwatch import Stopwatch, Timing
 MACS_ONLY = LatencyModel({kind: float(kind in KINDS[:3]) for kind in KINDS}, multiple=4)
 
 
-def network():
+def network(blocks=3):
     stem = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU())
-    return nn.Sequential(stem, *(probes.basic(16) for _ in range(3)), nn.Conv2d(16, 4, 1)).eval()
+    return nn.Sequential(stem, *(probes.basic(16) for _ in range(blocks)), nn.Conv2d(16, 4, 1)).eval()
 
 
 def convolutions(model):
@@ -53,7 +53,7 @@ def prune(model, **options):
 @pytest.mark.parametrize("ratio", [1.2, 1.6])
 def test_the_promise_holds_though_the_latency_model_is_wrong(machine, method, ratio):
     machine(milliseconds)
-    model = network()
+    model = network(blocks=10)  # so that losing one is a small step
     result = prune(model, speedup=ratio, method=method, epochs=0)
     assert ratio <= milliseconds(model) / milliseconds(result.model) < 1.2 * ratio
     assert all(layer.out_channels % 4 == 0 for layer in convolutions(result.model))

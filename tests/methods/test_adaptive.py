@@ -97,6 +97,15 @@ def test_a_deeper_target_carries_on_and_ends_as_a_fresh_search_would():
     assert trials < len(fresh.notes["steps"])
 
 
+def test_another_rounding_starts_afresh():
+    method = Adaptive(step=0.05, least_step=0.05, tolerance=1, compensation_steps=0)
+    job, plain = job_and_target(chain(12, 12), labelled(), method, 13, epochs=0)
+    prune = method.study(job)
+    prune(Target(job.graph, plain.cost, 13, 4, graded=True), Checkpoints())
+    steps = prune(Target(job.graph, plain.cost, 13, 4), Checkpoints()).notes["steps"]
+    assert {step["width"] % 4 for step in steps} == {0}
+
+
 @pytest.mark.parametrize(("tolerance", "warns"), [(0.01, True), (0.05, False)])
 def test_says_when_the_validation_set_is_too_small(tolerance, warns):
     method = Adaptive(tolerance=tolerance, compensation_steps=0)

@@ -8,7 +8,11 @@ import torch
 from torch import nn
 
 from secateur.errors import SecateurError
-from secateur.models import load_weights
+from secateur.models.weights import fill, read_weights
+
+
+def load_weights(model, path):
+    fill(model, read_weights(path), str(path))
 
 
 def network():

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from secateur.errors import SecateurError
-from secateur.storage import atomic, check_file_writable, check_writable, resumable, write_file, write_folder
+from secateur.storage import atomic, check_writable, resumable, write_file, write_folder
 
 OLD, NEW = {"a": "old", "b": "old"}, {"a": "new", "c": "new"}
 
@@ -66,7 +66,7 @@ def test_a_link_to_the_folder_stays_a_link(out, tmp_path):
 def test_single_files(out):
     write_file(out, "old", is_ours=is_ours)
     with pytest.raises(SecateurError, match="--force"):
-        check_file_writable(out, is_ours=is_ours)
+        atomic.check_file(out, False, is_ours)
     write_file(out, "other", force=True, is_ours=is_ours)
     with pytest.raises(SecateurError, match="did not write"):
         write_file(out, "new", force=True, is_ours=is_ours)

@@ -73,6 +73,10 @@ def test_half_of_a_batch_is_distorted_whatever_its_units(unit):
     assert tilts[50:].abs().max() < 1e-3 < tilts[:50].abs().median()
 
 
+def test_a_lone_image_can_be_distorted():
+    assert distorted(IMAGES[:1], flip=True).shape == IMAGES[:1].shape
+
+
 def test_mixing_blends_some_images_and_pastes_into_others():
     results = mixed((torch.arange(200) % 2).float().view(-1, 1, 1, 1).expand(-1, 1, 16, 16))[::2].flatten(1)
     blended = results.amin(1) == results.amax(1)

@@ -8,7 +8,7 @@ from train import toy
 
 from secateur.data import as_samples
 from secateur.errors import SecateurError
-from secateur.train import evaluate, paired_error, predict, recalibrate
+from secateur.train import evaluate, paired_error, predict
 
 
 def answering(answers, labels):
@@ -57,17 +57,3 @@ def test_a_lone_logit_is_a_binary_classifier():
 def test_mistakes_are_named(model, data, message):
     with pytest.raises(SecateurError, match=message):
         evaluate(model, as_samples(data, nn.Identity()))
-
-
-def test_recalibration_measures_the_whole_set_even_when_it_is_sorted():
-    model, images = toy.network().eval(), toy.tinted(128)[0] + torch.linspace(0, 9, 128).view(-1, 1, 1, 1)
-    model[0].unused = nn.BatchNorm2d(2).eval()
-    model[0].unused.running_mean += 5
-    weights = copy.deepcopy(dict(model.named_parameters()))
-    recalibrate(model, as_samples(images, model), batch_size=32)
-    variance, mean = torch.var_mean(model[0](images).detach(), (0, 2, 3))
-    torch.testing.assert_close(model[1].running_mean, mean)
-    torch.testing.assert_close(model[1].running_var, variance, rtol=0.1, atol=0)
-    assert model[0].unused.running_mean.tolist() == [5, 5]
-    assert (model[1].momentum, model[1].training) == (0.1, False)
-    assert toy.same_weights(weights, model.state_dict())

@@ -12,7 +12,7 @@ from torch import nn
 
 from secateur.data import as_samples
 from secateur.distributed import leave
-from secateur.train import Checkpoints, Teacher, Training, evaluate, fit, recalibrate
+from secateur.train import Checkpoints, Teacher, Training, evaluate, fit
 
 
 def network(width=8, dropout=0.0, norm=nn.BatchNorm2d):
@@ -65,15 +65,13 @@ def long_run(checkpoints, on_read=lambda: None):
 def shared_work():
     """Results that should not depend on the number of processes, and one that all must agree on."""
     exact = Training(2, batch_size=16, augment=False, mixed_precision=False, optimiser="sgd")
-    plain, normed, recalibrated = network(norm=nn.Identity), network(dropout=0.2), network()
+    plain, normed = network(norm=nn.Identity), network(dropout=0.2)
     losses = fit(plain, samples(), exact).losses
     fit(normed, samples(), Training(1, batch_size=16, keep_statistics=False), teacher=Teacher(network(12)))
-    recalibrate(recalibrated, samples(), batch_size=32)
     return {
         "losses": losses,
         "plain": plain.state_dict(),
         "normed": normed.state_dict(),
-        "recalibrated": recalibrated.state_dict(),
         "probabilities": evaluate(plain, samples(50), batch_size=7).top_probabilities,
         "one_batch": evaluate(plain, samples(5)).classes,
     }

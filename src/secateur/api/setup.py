@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from secateur.data import Samples, as_samples
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.graph import Graph, trace
 from secateur.graph.plain import plain_copy, unwrapped
 from secateur.graph.surgery import named_tensors
@@ -85,7 +85,7 @@ def chosen_device(device: Device, model: nn.Module) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
-        raise SecateurError(f"cannot use the device {device!s}: {str(error).splitlines()[0]}") from error
+        raise SecateurError(f"cannot use the device {device!s}: {first_line(error)}") from error
 
 
 def graph_of(model: nn.Module, samples: Samples, ignore: Iterable[str] = ()) -> Graph:

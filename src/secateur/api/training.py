@@ -18,7 +18,7 @@ from secateur.models import Origin, build, rebuild
 from secateur.storage import Lineage, lineage_of, set_lineage
 from secateur.train import Checkpoints, Training, evaluate, fit
 
-_EPOCHS = 10
+EPOCHS = 10
 _PUBLISHERS = ("timm:", "torchvision:", "hf:")
 
 
@@ -88,7 +88,7 @@ def train(
     scored = {name: samples_of(split) for name, split in (("val", val), ("test", test)) if split is not None}
     if hold_out:
         samples, scored["val"] = samples[:-hold_out], samples[-hold_out:]
-    settings = replace(training or Training(epochs=_EPOCHS), from_scratch=fresh)
+    settings = replace(training or Training(epochs=EPOCHS), from_scratch=fresh)
     settings = settings if epochs is None else replace(settings, epochs=epochs)
     history = fit(model, samples, settings, seed=seed, checkpoints=Checkpoints(checkpoints))
     set_lineage(model, lineage)

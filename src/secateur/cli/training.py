@@ -19,15 +19,13 @@ from secateur.report import pages, studies
 from secateur.report.summary import provenance
 from secateur.storage.folder import WEIGHTS
 
-_EPOCHS = 10
-
 
 def train(
     model: ModelOptions, data: DataOptions, output: OutputOptions, training: TrainingOptions, **options: Any
 ) -> Answer:
     if model.factory is not None:
         raise SecateurError("train takes no --factory; to train as you prune, use `secateur prune --epochs`")
-    settings = training_of(training, _EPOCHS)
+    settings = training_of(training, api.EPOCHS)
     storage.check_writable(output.out, output.force)
     splits = open_data(data)
     weights = Path(model.name, WEIGHTS) if is_saved(model) else model.weights

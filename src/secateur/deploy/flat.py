@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from secateur.data import Batch, tensors_in
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.graph.plain import plain_copy
 
 
@@ -83,4 +83,4 @@ def exporting(model: nn.Module, target: str) -> Iterator[None]:
 def _cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    return first_line(error)[:300] or type(error).__name__

@@ -10,7 +10,7 @@ from torch import nn
 
 from secateur.data import Batch, Samples
 from secateur.graph import Graph
-from secateur.graph.parts import Route
+from secateur.graph.parts import Reader, Route
 from secateur.graph.record import record
 from secateur.graph.replay import Program
 from secateur.graph.surgery import copy_of
@@ -29,6 +29,11 @@ class Pass:
     number: int
     """Its place among the batches of all processes."""
     seed: int
+
+    def input_of(self, reader: Reader) -> int:
+        """As this batch's own tape numbers it."""
+        place = self.route.tape.ops[reader.op].inputs.index(reader.value)
+        return self.program.tape.ops[reader.op].inputs[place]
 
 
 class Calibration:

@@ -28,7 +28,7 @@ def ranks_and_energies(calibration: Calibration) -> tuple[np.ndarray, np.ndarray
                 continue
             seen.add(reader.value)
             run.until(reader.op)
-            maps = _as_matrices(run[_value(one, reader)], reader.dim)
+            maps = _as_matrices(run[one.input_of(reader)], reader.dim)
             ranks = torch.linalg.matrix_rank(maps)
             figures = torch.stack([ranks, maps.square().mean((2, 3)), torch.ones_like(ranks)])
             totals.index_add_(1, torch.from_numpy(reader.units).to(maps.device), figures.sum(2).double())
@@ -103,16 +103,11 @@ class _Batch:
             masked: dict[int, torch.Tensor] = {}
             for reader in self._readers.get(op, ()):
                 if not (mask := stays[reader.units]).all():
-                    value = _value(self._one, reader)
+                    value = self._one.input_of(reader)
                     x = masked.get(value, run[value]).movedim(reader.dim, -1)
                     masked[value] = (x * torch.from_numpy(mask).to(x)).movedim(-1, reader.dim)
             for output in run.step(masked)[:1]:
                 yield op, output
-
-
-def _value(one: Pass, reader: Reader) -> int:
-    """The reader's input, as this batch's own tape numbers it."""
-    return one.program.tape.ops[reader.op].inputs[one.route.tape.ops[reader.op].inputs.index(reader.value)]
 
 
 def _as_matrices(tensor: torch.Tensor, dim: int) -> torch.Tensor:

@@ -144,7 +144,7 @@ def watch(one: Pass, inflows: Inflows, watcher: Watcher, *, gradients: bool = Tr
         for index, op in enumerate(tape.ops):
             own: dict[int, torch.Tensor] = {}
             for inflow, reader in readers.get(index, ()):
-                value = op.inputs[one.route.tape.ops[index].inputs.index(reader.value)]
+                value = one.input_of(reader)
                 if gradients:
                     own[value] = _Tap.apply(own.get(value, run[value]), anchor, partial(watcher, inflow))
                 else:

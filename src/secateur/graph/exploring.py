@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from secateur.data import Batch
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.graph.record import record
 from secateur.graph.tape import Tape
 
@@ -21,8 +21,7 @@ def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
     main = record(model, example)
     if main.failure:
         place, error = main.failure
-        cause = str(error).strip().partition("\n")[0]
-        raise SecateurError(f"the model does not run on this data: {place}: {cause}") from error
+        raise SecateurError(f"the model does not run on this data: {place}: {first_line(error)}") from error
     unseen = {name for name, _ in model.named_parameters()} - _weights(main)
     served, others = [main], list[Tape]()
     for tape in _branches(model, example, main, unseen):

@@ -201,5 +201,5 @@ def _score(job: Job, model: Any) -> float:
 
 
 def _is_on_the_way(earlier: Target, target: Target) -> bool:
-    same_steps = (earlier.cost.unit, earlier.round_to) == (target.cost.unit, target.round_to)
-    return same_steps and target.limit <= earlier.limit
+    same_widths = all(map(np.array_equal, earlier.options, target.options))
+    return same_widths and earlier.cost.unit == target.cost.unit and target.limit <= earlier.limit

@@ -75,7 +75,7 @@ def _search(errors: _Errors, target: Target) -> tuple[float | None, np.ndarray]:
     if target.is_met(target.cost.sizes):
         return 0.0, target.cost.sizes
     low, high = _THRESHOLDS
-    found: tuple[float | None, np.ndarray] = None, np.array([options[-1] for options in target.options])
+    found: tuple[float | None, np.ndarray] = None, target.narrowest
     for _ in track(range(_BISECTIONS), "Searching thresholds"):
         threshold = (low * high) ** 0.5
         widths = _widths_under(threshold, errors, target)

@@ -2,6 +2,6 @@
 
 from secateur.models.origin import Origin
 from secateur.models.specs import build, rebuild
-from secateur.models.weights import load_weights, read_weights
+from secateur.models.weights import read_weights
 
-__all__ = ["Origin", "build", "load_weights", "read_weights", "rebuild"]
+__all__ = ["Origin", "build", "read_weights", "rebuild"]

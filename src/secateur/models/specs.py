@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.models.factory import call_factory, resize_output, saved_classes
 from secateur.models.family import Family
 from secateur.models.origin import Origin
@@ -167,5 +167,4 @@ def _explained(what: str) -> Iterator[None]:
     except SecateurError:
         raise
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SecateurError(f"{what} ({type(error).__name__}: {cause})") from error
+        raise SecateurError(f"{what} ({type(error).__name__}: {first_line(error)})") from error

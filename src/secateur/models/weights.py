@@ -38,11 +38,6 @@ class _Skipped:
     def __setstate__(self, state: Any) -> None: ...
 
 
-def load_weights(model: nn.Module, path: str | Path) -> None:
-    """Fill every tensor of `model` from the file, or leave it untouched and raise."""
-    fill(model, read_weights(path), str(path))
-
-
 def read_weights(path: str | Path) -> Weights:
     """The file's state dict, on the CPU, without the prefixes of DataParallel and torch.compile."""
     path = Path(path)

@@ -12,7 +12,7 @@ from torch import nn
 
 from secateur import distributed
 from secateur.data import Batch, Samples, tensors_in
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.graph.record import record
 from secateur.graph.replay import Program, Run
 from secateur.graph.surgery import copy_of
@@ -116,8 +116,7 @@ def try_out(model: Callable[..., Any], example: Batch, data_name: str) -> Any:
         with evaluating(model):
             return Placement.of(model)(example).run(model)
     except (RuntimeError, TypeError, AssertionError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise SecateurError(f"the model does not run on {data_name}: {cause}") from error
+        raise SecateurError(f"the model does not run on {data_name}: {first_line(error)}") from error
 
 
 def _own_score(job: Job, model: nn.Module) -> float:

@@ -1,7 +1,6 @@
 """Outputs that appear whole or not at all, and that replace only what Secateur wrote.
 
 The `write_` functions do nothing except on rank 0, and never wait for the other ranks.
-The `_writable` checks let a command refuse before long work. Every rank must call them.
 """
 
 import hashlib
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from secateur.distributed import agreed, rank
+from secateur.distributed import on_first, rank
 from secateur.errors import SecateurError
 
 MANIFEST = ".secateur.json"
@@ -24,11 +23,8 @@ Recogniser = Callable[[Path], bool]
 
 
 def check_writable(folder: str | Path, force: bool = False) -> None:
-    on_first_rank(lambda: _check_folder(folder, force))
-
-
-def check_file_writable(path: str | Path, force: bool = False, *, is_ours: Recogniser) -> None:
-    on_first_rank(lambda: check_file(path, force, is_ours))
+    """Let a command refuse before long work. Every rank must call this."""
+    on_first(lambda: _check_folder(folder, force))
 
 
 def write_folder(folder: str | Path, files: Mapping[str, str | bytes], force: bool = False) -> None:
@@ -110,18 +106,6 @@ def explained(path: str | Path) -> Iterator[None]:
         raise SecateurError(f"{path}: cannot write ({error.strerror or error})") from error
 
 
-def on_first_rank(action: Callable[[], object]) -> None:
-    """Rank 0 acts, and every rank raises its refusal."""
-    refusal = None
-    if rank() == 0:
-        try:
-            action()
-        except SecateurError as error:
-            refusal = error
-    if refusal := agreed(refusal):
-        raise refusal
-
-
 def _settle(target: Path) -> None:
     """Finish or undo a replacement, however far it got."""
     new, old, trash = (beside(target, role) for role in ("new", "old", "trash"))
@@ -155,7 +139,6 @@ def _check_folder(folder: str | Path, force: bool) -> None:
 
 
 def check_file(path: str | Path, force: bool, is_ours: Recogniser) -> None:
-    """`check_file_writable` for this process alone."""
     target = real_path(path)
     with explained(path):
         _check_parent(path)

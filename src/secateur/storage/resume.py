@@ -7,17 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from secateur.distributed import rank
+from secateur.distributed import on_first, rank
 from secateur.errors import SecateurError
-from secateur.storage.atomic import (
-    MANIFEST,
-    beside,
-    explained,
-    locked,
-    on_first_rank,
-    real_path,
-    write_folder,
-)
+from secateur.storage.atomic import MANIFEST, beside, explained, locked, real_path, write_folder
 
 STAMP = "run.json"
 _CALL = "call.json"
@@ -41,7 +33,7 @@ def resumable(out: str | Path, settings: Mapping[str, Any]) -> Iterator[Path]:
                     (folder / _CALL).unlink(missing_ok=True)
                 write_folder(folder, {STAMP: _stamp(settings)}, force=True)
 
-        on_first_rank(start)
+        on_first(start)
         succeeded = False
         try:
             yield folder
@@ -62,7 +54,7 @@ def claim(folder: Path, settings: Mapping[str, Any]) -> None:
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / _CALL).write_text(_stamp(settings))
 
-    on_first_rank(start)
+    on_first(start)
 
 
 def _stamp(settings: Mapping[str, Any]) -> str:

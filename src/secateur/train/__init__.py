@@ -4,7 +4,6 @@ from secateur.train.checkpoints import Checkpoints
 from secateur.train.evaluation import Predictions, evaluate, paired_error, predict
 from secateur.train.history import History
 from secateur.train.loop import fit
-from secateur.train.recalibration import recalibrate
 from secateur.train.settings import Training
 from secateur.train.teacher import Teacher
 
@@ -18,5 +17,4 @@ __all__ = [
     "fit",
     "paired_error",
     "predict",
-    "recalibrate",
 ]

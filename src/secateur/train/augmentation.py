@@ -84,7 +84,7 @@ def distorted(images: torch.Tensor, flip: bool) -> torch.Tensor:
     images = _warped(images, turn * scale, up_to(0.25, 2), flip, "bicubic")
     gain, offset = ((up_to(0.2, 1, 1, 1) + up_to(0.1, images.shape[1], 1, 1)).to(images) for _ in range(2))
     tinted = torch.addcmul(offset * images.std(), images, gain.exp())
-    return torch.cat([tinted, crop_and_flip(others, flip)])
+    return torch.cat([tinted, crop_and_flip(others, flip)]) if len(others) else tinted
 
 
 def _warped(

@@ -58,9 +58,9 @@ class Checkpoints:
 
     def load(self) -> Any:
         """The last state, on the CPU, or None. Every process must call this; only the first reads."""
-        if self.folder is None:
+        if (folder := self.folder) is None:
             return None
-        return distributed.agreed(_read(self.folder / "state.pt") if distributed.rank() == 0 else None)
+        return distributed.on_first(lambda: _read(folder / "state.pt"))
 
 
 def _read(path: Path) -> Any:

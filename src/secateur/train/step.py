@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from secateur import distributed
 from secateur.data import Batch, Samples
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.train.augmentation import Augmentation
 from secateur.train.muon import Muon
 from secateur.train.objective import Loss, Objective
@@ -78,8 +78,9 @@ class Stepper:
             raise
         except (RuntimeError, AssertionError, TypeError, ValueError) as error:
             precision = " in bfloat16 (see mixed_precision)" if self.bfloat16 else ""
-            cause = str(error).partition("\n")[0]
-            raise SecateurError(f"the model or its loss fails in train mode{precision}: {cause}") from error
+            raise SecateurError(
+                f"the model or its loss fails in train mode{precision}: {first_line(error)}"
+            ) from error
         finally:
             self.objective.zero_grad()
 
