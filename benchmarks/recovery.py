@@ -13,7 +13,7 @@ from comparisons import markdown, write
 
 import secateur
 
-CASES = ["resnet56:0.47:10", "resnet18:0.5:50"]
+CASES = ["resnet56:0.47:10", "resnet18:0.5:20"]
 
 
 def measure(data, case):

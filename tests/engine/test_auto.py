@@ -140,7 +140,10 @@ def test_training_on_few_samples_stays_only_if_it_helps(learning_rate, helps):
     training = secateur.Training(
         30 if helps else 1, learning_rate=learning_rate, augment=False, mixed_precision=False
     )
-    repaired, trained = (secateur.prune(model, data, training=x, **options) for x in (None, training))
+    trained = secateur.prune(model, data, training=training, **options)
+    # Samples that the repair had been fitted to would flatter it, so the last 16 are left to judge by.
+    repaired = secateur.prune(model, data, method=Auto(samples=len(data) - 16), **options)
+    assert trained.report["method"]["notes"]["calibration_samples"] == len(data) - 16
     assert trained.report["method"]["notes"]["training_kept"] == helps
     assert torch.equal(trained.model(data), repaired.model(data)) != helps
     assert (error(trained.model, model) < 0.95 * error(repaired.model, model)) == helps

@@ -43,12 +43,17 @@ class Auto(Method):
             raise SecateurError(f"auto: samples must be at least 1, not {self.samples}")
 
     def study(self, job: Job) -> Pruner:
-        return _Study(job, job.data[: self.samples])
+        # A short run on few samples can undo a good repair, so it must prove itself on some that neither saw.
+        count = min(_FOR_JUDGING, len(job.data) // 8)
+        if job.trains and count and len(job.data) < FEW_SAMPLES and job.loss is None:
+            return _Study(replace(job, data=job.data[:-count]), self.samples, unseen=job.data[-count:])
+        return _Study(job, self.samples)
 
 
 class _Study:
-    def __init__(self, job: Job, samples: Samples) -> None:
-        self.job, self.calibration = job, Calibration(job.model, job.graph, samples)
+    def __init__(self, job: Job, most_samples: int, unseen: Samples | None = None) -> None:
+        self.job, self.unseen, samples = job, unseen, job.data[:most_samples]
+        self.calibration = Calibration(job.model, job.graph, samples)
         held_out = min(_FOR_DAMAGE, -(-len(samples) // 3))
         fitted = samples[: max(1, min(_FOR_STATISTICS, len(samples) - held_out))]
         self.inflows = gather(self.calibration, fitted, gradients=True)
@@ -68,22 +73,19 @@ class _Study:
             "calibration_samples": len(self.calibration.samples),
             "damage": _curves(self.job, self.damage),
         }
-        notes |= _distil(self.job, model, self.job.teacher(plan), checkpoints)
+        notes |= self._distil(model, self.job.teacher(plan), checkpoints)
         return Pruned(model, plan, notes, [block.name for block in blocks])
 
-
-def _distil(job: Job, model: nn.Module, teacher: Teacher, checkpoints: Checkpoints) -> dict[str, Any]:
-    """A short run on few samples can undo a good repair, so it must prove itself on others."""
-    count = min(_FOR_JUDGING, len(job.data) // 8)
-    if not (job.trains and count) or len(job.data) >= FEW_SAMPLES or job.loss is not None:
-        return job.train_finally(model, checkpoints, teacher)
-    repaired, held_out = copy_of(model), job.data[-count:]
-    notes = replace(job, data=job.data[:-count]).train_finally(model, checkpoints, teacher)
-    helped = distance(model, job.model, held_out) < distance(repaired, job.model, held_out)
-    if not helped:
-        log.warning("training took the model further from the original, so it is undone")
-        with_weights_of(repaired, model)
-    return notes | {"training_kept": helped}
+    def _distil(self, model: nn.Module, teacher: Teacher, checkpoints: Checkpoints) -> dict[str, Any]:
+        if self.unseen is None:
+            return self.job.train_finally(model, checkpoints, teacher)
+        repaired = copy_of(model)
+        notes = self.job.train_finally(model, checkpoints, teacher)
+        helped = distance(model, teacher.model, self.unseen) < distance(repaired, teacher.model, self.unseen)
+        if not helped:
+            log.warning("training took the model further from the original, so it is undone")
+            with_weights_of(repaired, model)
+        return notes | {"training_kept": helped}
 
 
 def _curves(job: Job, damage: list[np.ndarray]) -> dict[str, Any]:
