@@ -9,8 +9,6 @@ from secateur.storage import lineage_of
 
 SPECS = {
     "resnet20": "cifar:resnet20",
-    "resnet32": "cifar:resnet32",
-    "resnet44": "cifar:resnet44",
     "resnet56": "cifar:resnet56",
     "resnet18": "timm:resnet18.a1_in1k",
     "resnet50": "timm:resnet50.a1_in1k",
