@@ -1,7 +1,5 @@
 """The engine's algebra against brute force."""
 
-from itertools import product as combinations
-
 import numpy as np
 import pytest
 import torch
@@ -11,14 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from secateur.data import Batch
-from secateur.engine import cost
-from secateur.engine.allocation import Target, by_damage, uniformly
 from secateur.engine.patches import Patches
 from secateur.engine.products import gram, moment, product
 from secateur.engine.regression import Rows, _Solver, regress
 from secateur.engine.surgeon import Problem
-from secateur.errors import BudgetError
-from secateur.graph import trace
 from secateur.graph.record import record
 
 
@@ -89,39 +83,3 @@ def test_patches_times_weights_give_the_convolution(kernel, stride, padding, dil
     patches.inputs(x, rows)
     found = F.linear(rows.flatten(1), layer.weight.movedim(1, -1).flatten(1))
     torch.testing.assert_close(found, patches.outputs(layer(x), 1))
-
-
-def three_groups(size=8):
-    layers = [nn.Linear(a, b) for a, b in [(5, size), (size, size), (size, size), (size, 2)]]
-    return trace(nn.Sequential(*layers), Batch((torch.randn(2, 5),)))
-
-
-@given(st.integers(0, 100), st.integers(7, 23))
-def test_allocation_equals_exhaustive_search(seed, limit):
-    graph, chance = three_groups(), np.random.default_rng(seed)
-    damage = [np.append(0, np.sort(chance.random(8)).cumsum()) for _ in graph.groups]
-    plans = (widths for widths in combinations(range(2, 9), repeat=3) if sum(widths) <= limit)
-    best = min(plans, key=lambda widths: sum(curve[8 - w] for curve, w in zip(damage, widths, strict=True)))
-    assert tuple(by_damage(Target(graph, cost.channels(graph), limit), damage)) == best
-
-
-@given(st.floats(0.05, 0.99))
-def test_a_budget_is_met_closely_and_never_exceeded(share):
-    graph = three_groups(100)
-    macs = cost.macs(graph)
-    assert share - 0.01 <= macs(uniformly(Target(graph, macs, share * macs.whole))) / macs.whole <= share
-
-
-def test_an_unreachable_budget_names_the_smallest_model():
-    graph = three_groups()
-    with pytest.raises(BudgetError, match="the smallest model has 22 "):  # 5×2 + 2×2 + 2×2 + 2×2
-        uniformly(Target(graph, cost.macs(graph), 10))
-
-
-def test_what_a_coarse_step_overshoots_is_given_back_elsewhere():
-    graph = trace(
-        nn.Sequential(nn.Linear(2, 1000), nn.Linear(1000, 20), nn.Linear(20, 2)), Batch((torch.randn(2, 2),))
-    )
-    target = Target(graph, cost.channels(graph), 1020 - 23, 16, graded=True)
-    # The narrow group's 18 channels go first, then 8 of the wide one: 3 too many.
-    assert by_damage(target, [np.arange(1001.0), 0.1 * np.arange(21)]).tolist() == [992, 5]

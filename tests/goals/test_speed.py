@@ -75,13 +75,13 @@ def test_a_ratio_out_of_reach_names_one_that_can_be_met(machine):
     assert prune(network(), speedup=most).report["latency"]["after"]["speedup"] >= most
 
 
-def test_a_size_budget_rounds_more_coarsely_rather_than_be_slower(machine):
-    def picky(model):
-        return sum(x.weight.numel() * (9 if x.in_channels % 8 else 1) for x in convolutions(model)[1:])
-
-    machine(picky)
-    model = network()
-    assert picky(prune(model, keep_macs=0.6).model) < picky(model)
+def test_no_timing_changes_the_plan_for_a_size_budget(machine):
+    model, results = network(), []
+    for duration in (milliseconds, lambda model: 1 / milliseconds(model)):
+        machine(duration)
+        torch.manual_seed(0)
+        results.append(prune(model, keep_macs=0.6).model.state_dict())
+    torch.testing.assert_close(*results, atol=0, rtol=0)
 
 
 def test_the_search_stops_near_the_aim_on_a_noisy_machine():

@@ -30,28 +30,50 @@ class Cost:
                 for owner, count in zip(owners[owners >= 0], counts[owners >= 0], strict=True):
                     loss[row * self._degree + place, owner] = count / axis.size / self.sizes[owner]
         self._loss = loss.tocsr()
-        self._loss_by_group = loss.T.tocsr()
+        self._gates = np.full(len(terms), -1)
 
     @property
     def whole(self) -> float:
         return self(self.sizes)
 
     def __call__(self, widths: np.ndarray) -> float:
-        return round(float(self._counts @ self._shares(widths).prod(1)), 3)
+        return round(float(self._running(widths) @ self._shares(widths).prod(-1)), 3)
 
-    def without(self, ops: Iterable[int]) -> "Cost":
-        """The cost if these operators are not run."""
-        rest = copy.copy(self)
-        rest._counts = self._counts * ~np.isin(self._ops, list(ops))
-        return rest
+    def gated(self, gates: dict[int, int]) -> "Cost":
+        """The cost if each of these operators is not run once the group that it maps to has a width of 0."""
+        other = copy.copy(self)
+        other._gates = np.array([gates.get(op, -1) for op in self._ops], int)
+        return other
 
     def slopes(self, widths: np.ndarray) -> np.ndarray:
         """What one channel of each group costs, at these widths."""
         shares = self._shares(widths)
-        return self._loss_by_group @ ((self._counts * shares.prod(1))[:, None] / shares).ravel()
+        return ((self._counts * shares.prod(1))[:, None] / shares).ravel() @ self._loss
+
+    def along(self, plans: np.ndarray, group: int, widths: np.ndarray) -> np.ndarray:
+        """The part of the cost that depends on `group`, for each row of `plans` and each of its `widths`."""
+        rates = self._loss[:, [group]].toarray().reshape(-1, self._degree)
+        (terms,) = np.nonzero(rates.any(1) | (self._gates == group))
+        part, rates = copy.copy(self), rates[terms]
+        part._counts, part._gates = self._counts[terms], self._gates[terms]
+        part._loss = self._loss[(terms[:, None] * self._degree + np.arange(self._degree)).ravel()]
+        plans = np.where(np.arange(len(self.sizes)) == group, self.sizes, plans)
+        # Each term is a polynomial in the number of channels that the group loses.
+        shares, powers = part._shares(plans), [part._running(plans)]
+        for place in range(self._degree):
+            pairs = zip([*powers, 0], [0, *powers], strict=True)
+            powers = [same * shares[..., place] - lower * rates[:, place] for same, lower in pairs]
+        lost = np.vander((self.sizes[group] - widths).astype(float), len(powers), increasing=True)
+        costs = np.stack([power.sum(1) for power in powers], 1) @ lost.T
+        costs[:, widths == 0] = powers[0][:, part._gates != group].sum(1, keepdims=True)
+        return costs
+
+    def _running(self, widths: np.ndarray) -> np.ndarray:
+        return self._counts * np.insert(widths > 0, len(self.sizes), True, -1)[..., self._gates]
 
     def _shares(self, widths: np.ndarray) -> np.ndarray:
-        return 1 - (self._loss @ (self.sizes - widths)).reshape(-1, self._degree)
+        lost = (self._loss @ np.where(widths, self.sizes - widths, 0).T).T
+        return 1 - lost.reshape(*widths.shape[:-1], len(self._counts), self._degree)
 
 
 def macs(graph: Graph) -> Cost:

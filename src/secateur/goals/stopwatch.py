@@ -21,11 +21,6 @@ class Timing:
     before: Latency
     after: Latency
 
-    @property
-    def is_slower(self) -> bool:
-        """Beyond what noise, or where the weights happen to lie in memory, could explain."""
-        return self.after.speedup_interval[1] < 0.97
-
 
 class Stopwatch:
     def __init__(self, job: Job, runtime: Runtime | None) -> None:

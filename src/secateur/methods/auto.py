@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from secateur.data import Samples
-from secateur.engine.allocation import Target, with_blocks_by_damage
+from secateur.engine.allocation import Front, Target
 from secateur.engine.blocks import Block
 from secateur.engine.calibration import Calibration
 from secateur.engine.damage import damage_curves, lasting_shares
@@ -60,9 +60,13 @@ class _Study:
         self.orders = removal_orders(job.graph, self.inflows)
         curves = damage_curves(self.calibration, samples[-held_out:], self.inflows, self.orders)
         self.damage = [curve * share for curve, share in zip(curves, lasting_shares(job.graph), strict=True)]
+        self._fronts: dict[object, Front] = {}
 
     def sketch(self, target: Target) -> tuple[np.ndarray, list[Block]]:
-        return with_blocks_by_damage(target, self.damage)
+        choices = target.cost, target.round_to, target.graded, *target.blocks
+        if choices not in self._fronts:
+            self._fronts[choices] = Front(target, self.damage)
+        return self._fronts[choices].under(target.limit)
 
     def __call__(self, target: Target, checkpoints: Checkpoints) -> Pruned:
         widths, blocks = self.sketch(target)

@@ -41,9 +41,7 @@ class Rank(Recipe):
 
         def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
             threshold, widths = _search(errors, target)
-            if not target.is_close(widths):
-                widths = in_proportion(target, list(target.cost.sizes - widths))
-            plan = keeping_best(importance, widths)
+            plan = keeping_best(importance, in_proportion(target, list(target.cost.sizes - widths)))
             layers = [
                 {
                     "group": group.name,
@@ -79,12 +77,10 @@ def _search(errors: _Errors, target: Target) -> tuple[float | None, np.ndarray]:
     for _ in track(range(_BISECTIONS), "Searching thresholds"):
         threshold = (low * high) ** 0.5
         widths = _widths_under(threshold, errors, target)
-        if not target.is_met(widths):
+        if target.is_met(widths):
+            high, found = threshold, (threshold, widths)
+        else:
             low = threshold
-            continue
-        high, found = threshold, (threshold, widths)
-        if target.is_close(widths):
-            break
     return found
 
 
