@@ -83,3 +83,38 @@ def test_the_fingerprint_follows_the_files(tree):
     assert open_splits(folder)["all"].fingerprint() == before
     (folder / "b/1.png").write_bytes(b"other")
     assert open_splits(folder)["all"].fingerprint() != before
+
+
+@pytest.mark.parametrize("empty", ["New folder", "pets/a", "pets/a/deep", "pets/test"])
+def test_a_folder_without_images_is_no_class(tree, empty):
+    root = tree("pets/cat/1.png", "pets/dog/1.png", f"{empty}/notes.txt")
+    images = open_splits(root)["all"]
+    assert (images.class_names, images.labels.tolist()) == (["cat", "dog"], [0, 1])
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        {"set/cat/loop": "set"},
+        {"set/cat/loop": "set/cat"},
+        {"set/again": "set"},
+        {"set/cat/up": ""},
+        {"set/cat/twin": "set/cat/more"},
+        {"far/back": "set/dog"},
+        {"set/dog/second": "far"},
+    ],
+)
+def test_links_repeat_nothing(tree, contents, links):
+    root = tree("set/cat/more/1.png", "set/dog/1.png", "far/1.png", "other/1.png")
+    for link, target in {"set/dog/first": "far", **links}.items():
+        (root / link).symlink_to(root / target)
+    assert contents(open_splits(root / "set")["all"]) == [(0, "cat"), (10, "dog"), (20, "dog")]
+    assert contents(open_files([root / "set"])) == [0, 10, 20]
+
+
+@pytest.mark.parametrize(("link", "target"), [("train/kitten", "train/cat"), ("val", "train")])
+def test_one_folder_cannot_be_two_classes_or_splits(tree, link, target):
+    root = tree("train/cat/1.png", "train/dog/1.png")
+    (root / link).symlink_to(root / target)
+    with pytest.raises(SecateurError, match=r"a link puts these images under .*train/cat too"):
+        open_splits(root)

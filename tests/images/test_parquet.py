@@ -24,7 +24,7 @@ def write(path, greys, names=("dog", "cat"), **columns):
         "label": [g % 2 for g in greys],
     } | columns
     metadata = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns, metadata=metadata), path, row_group_size=50)
     return path
 
@@ -54,6 +54,45 @@ def test_shards_and_splits(tmp_path, contents):
         "val": [(3, "cat")],
         "test": [4],
     }
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "default/{}/000{}.parquet",
+        "{0}/{0}-{1}.parquet",
+        "plain_text/{}-0000{}-of-00002-9f3a1c.parquet",
+        "data/digits/{}/part-{}-9f3a-c000.snappy.parquet",
+    ],
+)
+@pytest.mark.parametrize("extra", ["extra", "train_extra"])
+def test_an_extra_split_is_left_out(tmp_path, contents, layout, extra):
+    for grey, place in enumerate([("train", 0), ("train", 1), ("test", 0), (extra, 0)]):
+        write(tmp_path / layout.format(*place), [grey], label=[-1])
+    (tmp_path / "loop").symlink_to(tmp_path)
+    assert {k: contents(v) for k, v in open_splits(tmp_path).items()} == {"train": [0, 1], "test": [2]}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("a/train-0", "b/train-0"),
+        ("a/train/0", "b/test/0"),
+        ("a/0", "b/0"),
+        ("cifar10-train", "cifar100-train"),
+        ("a-0-of-1", "b-0-of-1"),
+    ],
+)
+def test_two_configurations_are_not_merged(tmp_path, names):
+    for name in names:
+        write(tmp_path / f"{name}.parquet", [0])
+    with pytest.raises(SecateurError, match=r"several configurations|not shards of one split"):
+        open_splits(tmp_path)
+
+
+def test_a_column_of_splits_is_not_ignored(tmp_path):
+    with pytest.raises(SecateurError, match="'part' may hold the splits"):
+        open_splits(write(tmp_path / "a.parquet", [0, 1], part=["train", "test"]))
 
 
 def test_plain_bytes_and_text_labels(tmp_path, contents):

@@ -7,7 +7,7 @@ import numpy as np
 
 from secateur.errors import SecateurError
 from secateur.images.imageset import EncodedImages, ImageSet, stamp
-from secateur.images.layout import entries, is_image, split_named, subfolders, unwrapped
+from secateur.images.layout import entries, images_under, is_image, split_named, subfolders, unwrapped
 
 # People wrap unlabelled images in one such folder, because ImageFolder insists on a class.
 _NOT_CLASSES = ("images", "imgs", "data", "unknown", "unlabeled", "unlabelled", "test")
@@ -43,19 +43,20 @@ def open_files(paths: Iterable[str | Path]) -> ImageSet:
     """These files, and every image under these folders, without labels."""
     given = [Path(path) for path in paths]
     files: list[Path] = []
+    owners: dict[Path, Path] = {}
     for path in given:
         if not path.exists():
             raise SecateurError(f"{path}: no such file or folder")
-        files += _images_under(path) if path.is_dir() else [path]
+        files += images_under(path, owners, given[0]) if path.is_dir() else [path]
     return FileImages(", ".join(map(str, given)), files)
 
 
-def open_folder(folder: Path) -> ImageSet:
+def open_folder(folder: Path, owners: dict[Path, Path]) -> ImageSet:
     """Class folders, numbered as torchvision's ImageFolder numbers them, or a flat unlabelled folder."""
     folder = unwrapped(folder)
     classes = subfolders(folder)
     loose = [path for path in entries(folder) if is_image(path.name) and not path.is_dir()]
-    members = [(path, label) for label, inner in enumerate(classes) for path in _images_under(inner)]
+    members = [(path, label) for label, inner in enumerate(classes) for path in images_under(inner, owners)]
     if not members:
         return FileImages(str(folder), loose)
     if loose:
@@ -73,11 +74,3 @@ def split_folders(folder: Path) -> list[tuple[str, Path]]:
     if len(splits) == 1 < len(inner) and not subfolders(splits[0][1]):
         return []  # a class that happens to be called "train"
     return splits
-
-
-def _images_under(folder: Path) -> Iterator[Path]:
-    for path in entries(folder):
-        if path.is_dir():
-            yield from _images_under(path)
-        elif is_image(path.name):
-            yield path

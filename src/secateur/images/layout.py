@@ -1,8 +1,12 @@
 """What the names of files and folders say about their contents."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
+
+from secateur.errors import SecateurError
 
 _SPLITS = {
     "train": "train",
@@ -40,11 +44,35 @@ def is_litter(name: str) -> bool:
 
 
 def entries(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.iterdir() if not is_litter(path.name)), key=lambda path: path.name)
+    """By name, without litter and without the links that make a loop."""
+    with os.scandir(folder) as scan:
+        names = [x.name for x in scan if not (is_litter(x.name) or (x.is_symlink() and _leads_back(Path(x))))]
+    return [folder / name for name in sorted(names)]
+
+
+def _leads_back(link: Path) -> bool:
+    way_here = Path(os.path.normpath(link.absolute())).parents
+    return link.is_dir() and any(above.resolve().is_relative_to(link.resolve()) for above in way_here)
+
+
+def images_under(folder: Path, owners: dict[Path, Path], owner: Path | None = None) -> Iterator[Path]:
+    """`owners` has the class folder under which each real folder was met, so that none is read twice."""
+    real, owner = folder.resolve(), owner or folder
+    if real in owners:
+        if owners[real] != owner and any(images_under(folder, {})):
+            raise SecateurError(f"{folder}: a link puts these images under {owners[real]} too; remove it")
+        return
+    owners[real] = owner
+    for path in entries(folder):
+        if path.is_dir():
+            yield from images_under(path, owners, owner)
+        elif is_image(path.name):
+            yield path
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in entries(folder) if path.is_dir()]
+    """Those that hold an image. The others are neither classes nor splits."""
+    return [path for path in entries(folder) if path.is_dir() and any(images_under(path, {}))]
 
 
 def unwrapped(folder: Path) -> Path:

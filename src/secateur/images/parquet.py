@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from bisect import bisect_right
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from secateur.errors import SecateurError
+from secateur.images.columns import Column
 from secateur.images.imageset import EncodedImages, stamp
 
 _LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target")
@@ -144,6 +145,22 @@ class ParquetImages(EncodedImages):
 
     def _identity(self) -> Iterable[bytes]:
         return map(stamp, self._shards)
+
+
+def require_one_split(shards: list[Path]) -> None:
+    """For files whose names give no split, as a column may do so instead."""
+    values: dict[str, set[str]] = defaultdict(set)
+    for shard in shards:
+        with _opened(shard) as file:
+            for field in file.schema_arrow:
+                if field.type not in (pa.binary(), pa.large_binary()) and not pa.types.is_nested(field.type):
+                    values[field.name].update(map(str, file.read([field.name])[0].unique().to_pylist()))
+    for name, cells in values.items():
+        if len(cells) > 1 and name not in _LABEL_COLUMNS and Column(name, list(cells)).may_hold_splits():
+            raise SecateurError(
+                f"{shards[0]}: its column '{name}' may hold the splits; "
+                "write each split to a file that is named after it, such as train.parquet"
+            )
 
 
 @contextmanager

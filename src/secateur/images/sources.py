@@ -1,6 +1,5 @@
 """From a path to its splits: work out which format it is in."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,16 +10,9 @@ from secateur.images.arrays import open_npz
 from secateur.images.classics import open_classic
 from secateur.images.folders import open_files, open_folder, split_folders
 from secateur.images.imageset import ImageSet
-from secateur.images.layout import (
-    entries,
-    folded,
-    is_image,
-    is_litter,
-    split_mentioned,
-    split_named,
-    unwrapped,
-)
-from secateur.images.parquet import ParquetImages
+from secateur.images.layout import entries, folded, is_image, split_mentioned, split_named, unwrapped
+from secateur.images.parquet import ParquetImages, require_one_split
+from secateur.images.shards import shards_by_split
 from secateur.images.table import open_table
 
 _TABLES = (".csv", ".tsv")
@@ -42,6 +34,8 @@ def open_splits(path: str | Path) -> dict[str, ImageSet]:
 def _open_file(path: Path) -> dict[str, ImageSet]:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
+        if not split_mentioned(path.stem):
+            require_one_split([path])
         return {"all": ParquetImages(str(path), [path])}
     if suffix == ".npz":
         return open_npz(path)
@@ -58,9 +52,10 @@ def _open_folder(folder: Path) -> dict[str, ImageSet]:
     tables = [path for path in entries(folder) if path.suffix.lower() in _TABLES]
     if parts := [(split, path) for path in tables if (split := split_named(path.stem))]:
         return {split: _part_of(path, split) for split, path in _one_each(parts).items()}
+    owners: dict[Path, Path] = {}
     if parts := split_folders(unwrapped(folder)):
-        return {split: open_folder(path) for split, path in _one_each(parts).items()}
-    return {"all": open_folder(folder)}
+        return {split: open_folder(path, owners) for split, path in _one_each(parts).items()}
+    return {"all": open_folder(folder, owners)}
 
 
 def _part_of(table: Path, split: str) -> ImageSet:
@@ -71,16 +66,8 @@ def _part_of(table: Path, split: str) -> ImageSet:
 
 
 def _open_shards(folder: Path) -> dict[str, ImageSet]:
-    shards = defaultdict(list)
-    for pattern in ("*.parquet", "*/*.parquet", "data/*/*.parquet"):
-        for path in sorted(folder.glob(pattern)):
-            relative = path.relative_to(folder)
-            if not any(map(is_litter, relative.parts)):
-                shards[split_mentioned(str(relative)) or "all"].append(path)
-    if len(shards) > 1 and "all" in shards:
-        raise SecateurError(
-            f"{shards['all'][0]}: its name has no train, val or test, unlike the other shards"
-        )
+    shards = shards_by_split(folder)
+    require_one_split(shards.get("all", []))
     return {
         split: ParquetImages(str(folder) if split == "all" else f"{folder} ({split})", paths)
         for split, paths in shards.items()

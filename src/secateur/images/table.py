@@ -4,17 +4,17 @@ import csv
 import re
 import unicodedata
 from collections import defaultdict
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
 
 from secateur.errors import SecateurError
+from secateur.images.columns import Column, file_column, label_column, split_column
 from secateur.images.folders import FileImages
 from secateur.images.imageset import ImageSet
 from secateur.images.layout import is_image, split_named
 
-_LABEL_HEADINGS = ("label", "labels", "class", "class_name", "category", "target")
-_ROW_NUMBER_HEADING = re.compile(r"|(.*[_ ])?(id|idx|index)|unnamed: 0")
 _NUMBER = re.compile(r"-?\d+(\.\d+)?(e[+-]\d+)?", re.I)
 _NO_VALUE = re.compile(r"|nan|#?n/a|null|#.+[!?]", re.I)  # as pandas, databases and spreadsheets write it
 
@@ -27,22 +27,27 @@ def open_table(path: Path) -> dict[str, ImageSet]:
     above = [rows.pop(line) for line in list(rows) if line < first]
     if any(len(cells) > 1 for cells in above[:-1]):  # only a title may stand above the header
         raise SecateurError(f"{path}: the rows above line {first} name no image file")
-    header = [cell.lower() for cell in above[-1]] if above else []
-    file_at = [is_image(cell) for cell in rows[first]].index(True)
-    split_at = header.index("split") if "split" in header else None
-    others = set(range(len(header or rows[first]))) - {file_at, split_at}
-    label_at = _label_column(path, header, others)
+    header = above[-1] if above else [None] * max(map(len, rows.values()))
+    for line, cells in rows.items():
+        if len(cells) > len(header):
+            raise SecateurError(
+                f"{path}, line {line}: more cells than columns; quote a value that holds the separator"
+            )
+    columns = [
+        Column(heading, cells)
+        for heading, cells in zip(header, zip_longest(*rows.values(), fillvalue=""), strict=False)
+    ]
+    file = file_column(path, columns)
+    splits = split_column(path, [column for column in columns if column is not file])
+    label = label_column(path, [column for column in columns if column not in (file, splits)])
 
     files, labels = defaultdict(list), defaultdict(list)
-    for line, cells in rows.items():
-        where, row = f"{path}, line {line}", defaultdict(str, enumerate(cells))
-        if len(cells) > len(header or rows[first]):
-            raise SecateurError(f"{where}: more cells than columns; quote a value that holds the separator")
-        split = "all"
-        if split_at is not None and not (split := split_named(row[split_at]) or ""):
-            raise SecateurError(f"{where}: the split must be train, val or test, not {row[split_at]!r}")
-        files[split].append(_existing(path.parent, row[file_at], where))
-        labels[split].append("" if label_at is None else row[label_at])
+    for row, line in enumerate(rows):
+        where, split = f"{path}, line {line}", "all"
+        if splits and not (split := split_named(splits.cells[row]) or ""):
+            raise SecateurError(f"{where}: the split must be train, val or test, not {splits.cells[row]!r}")
+        files[split].append(_existing(path.parent, file.cells[row], where))
+        labels[split].append(label.cells[row] if label else "")
     return {
         split: FileImages(str(path), files[split], _parsed(path, files[split], labels[split]))
         for split in files
@@ -77,18 +82,6 @@ def _existing(folder: Path, name: str, where: str) -> Path:
         if (folder / spelling).is_file():
             return folder / spelling
     raise SecateurError(f"{where}: there is no file {str(folder / name)!r:.300}")
-
-
-def _label_column(path: Path, header: list[str], candidates: set[int]) -> int | None:
-    for heading in _LABEL_HEADINGS:
-        if heading in header:
-            return header.index(heading)
-    candidates = candidates - {
-        at for at, heading in enumerate(header) if _ROW_NUMBER_HEADING.fullmatch(heading)
-    }
-    if len(candidates) > 1:
-        raise SecateurError(f"{path}: several columns could hold the labels; head one of them 'label'")
-    return min(candidates, default=None)
 
 
 def _parsed(path: Path, files: list[Path], labels: list[str]) -> np.ndarray | None:
