@@ -15,6 +15,7 @@ from secateur.data import as_samples
 from secateur.deploy import Runtime
 from secateur.goals import meet
 from secateur.graph import Cut, apply_cut, verify
+from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy
 from secateur.graph.surgery import with_weights_of
 from secateur.methods import Job, Method, Pruned, method_named
@@ -97,7 +98,7 @@ def _in_users_form(model: nn.Module, job: Job, pruned: Pruned) -> nn.Module:
     cut = job.graph.cut(pruned.plan)
     verify(job.graph, pruned.plan, apply_cut(job.model, cut, share_uncut=True), job.example)
     cut = Cut(cut.tensors, pruned.blocks)
-    result = with_weights_of(pruned.model, apply_cut(plain_copy(model), cut)).eval()
+    result = set_mode(with_weights_of(pruned.model, apply_cut(plain_copy(model), cut)), training=False)
     lineage = lineage_of(model)
     set_lineage(result, Lineage(lineage.origin, [*lineage.cuts, cut]))
     return result

@@ -12,6 +12,7 @@ from torch import nn
 from secateur.data import Samples, as_samples
 from secateur.errors import SecateurError, first_line
 from secateur.graph import Graph, trace
+from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy, unwrapped
 from secateur.graph.surgery import named_tensors
 from secateur.methods import Job, Method
@@ -52,6 +53,7 @@ def prepare(
     checkpoints: str | Path | None = None,
 ) -> Job:
     working = working_copy(model, device)
+    working = working.cpu() if next(working.parameters()).is_mps else working  # the solvers need float64
     samples = as_samples(data, working).shuffled(seed)
     held_out = None if val is None else as_samples(val, working, "val")
     if (needs_validation or method.needs_validation) and evaluate is None:
@@ -74,7 +76,7 @@ def working_copy(model: nn.Module, device: Device) -> nn.Module:
         # A buffer may be a mask made of infinities.
         if (~tensor.isfinite() if isinstance(tensor, nn.Parameter) else tensor.isnan()).any():
             raise SecateurError(f"the model's {name} holds NaN or infinity")
-    return plain_copy(model).to(chosen_device(device, model)).float().eval()
+    return set_mode(plain_copy(model).float().to(chosen_device(device, model)), training=False)
 
 
 def chosen_device(device: Device, model: nn.Module) -> torch.device:

@@ -12,6 +12,7 @@ from torch import nn
 
 from secateur.data import Batch, tensors_in
 from secateur.errors import SecateurError, first_line
+from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy
 
 
@@ -23,6 +24,12 @@ class Flat(nn.Module):
         self.model = plain_copy(model).to("cpu").float()
         self.example = example.to(torch.device("cpu"))
         self.eval()
+
+    def train(self, mode: bool = True) -> "Flat":
+        """Exporters call this, and must not reach a `train` of the model's that does something else."""
+        self.training = mode
+        set_mode(self.model, training=mode)
+        return self
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
         supply = iter(inputs)

@@ -14,6 +14,7 @@ from secateur.data import Batch
 from secateur.deploy.flat import Flat, exporting, resized
 from secateur.deploy.onnx_model import open_session
 from secateur.errors import SecateurError
+from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy
 from secateur.precision import with_tf32_convolutions
 
@@ -67,7 +68,7 @@ class TorchRunner:
     def __init__(self, model: nn.Module, example: Batch, runtime: Runtime) -> None:
         self.threads = runtime.threads
         self._device = torch.device(runtime.device)
-        self._model = plain_copy(model).to(self._device).eval()
+        self._model = set_mode(plain_copy(model).to(self._device), training=False)
         dtype = next((p.dtype for p in self._model.parameters() if p.is_floating_point()), torch.float32)
         self._batch = resized(example, runtime.batch_size).to(self._device, dtype)
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from secateur.data import Batch, Samples
 from secateur.graph import Graph
+from secateur.graph.modes import set_mode
 from secateur.graph.parts import Reader, Route
 from secateur.graph.record import record
 from secateur.graph.replay import Program
@@ -88,7 +89,7 @@ def for_replay(model: nn.Module) -> nn.Module:
     for parameter in model.requires_grad_(False).parameters():
         if parameter.ndim == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
-    return model.eval()
+    return set_mode(model, training=False)
 
 
 def sole_user(tape: Tape, value: int) -> int | None:

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from secateur.graph.modes import set_mode
 from secateur.graph.surgery import copy_of
 
 
@@ -69,7 +70,8 @@ def _bake_hooks(module: nn.Module) -> None:
 
 def _bake_parametrizations(module: Any) -> None:
     """`remove_parametrizations` would edit the class, which a deep copy shares with its original."""
-    recipes = module.parametrizations.eval()  # in training, spectral norm moves with every read
+    # In training, spectral norm moves with every read.
+    recipes = set_mode(module.parametrizations, training=False)
     with torch.no_grad():
         values = {name: recipe().detach().clone() for name, recipe in recipes.items()}
     module.__class__ = parametrize.type_before_parametrizations(module)

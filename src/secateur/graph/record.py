@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from secateur.data import Batch, tensors_in
+from secateur.graph.modes import set_mode
 from secateur.graph.surgery import copy_of, named_tensors
 from secateur.graph.tape import Call, Op, Ref, Tape, Value, execute, operator_name, picked
 
@@ -40,7 +41,7 @@ def record(
     The pass repeats the decisions of `script`, except that `swerve` gives one operator another result.
     """
     shared = model.parameters() if training else named_tensors(model).values()
-    twin = copy_of(model, {id(tensor): tensor for tensor in shared}).train(training)
+    twin = set_mode(copy_of(model, {id(tensor): tensor for tensor in shared}), training=training)
     for module in twin.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):  # it cannot train on a lone sample
             module.training = False

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from secateur.errors import SecateurError, first_line
+from secateur.graph.modes import set_mode
 from secateur.models.factory import call_factory, resize_output, saved_classes
 from secateur.models.family import Family
 from secateur.models.origin import Origin
@@ -47,14 +48,16 @@ def build(
         if _is_factory(spec):
             if "width" in asked:
                 raise SecateurError(f"{spec}: a factory's width cannot be set")
-            return _from_factory(spec, saved, str(weights), classes).eval(), Origin(spec)
+            return set_mode(_from_factory(spec, saved, str(weights), classes), training=False), Origin(spec)
         family = _family(spec)
         if "channels" not in family.options and channels == 3:
             del asked["channels"]
         _require_options(family, asked)
         if saved is None and not pretrained:
             origin = _with_options(family.origin(None), asked | ({"classes": classes} if classes else {}))
-            return family.architecture(origin.options).eval(), replace(origin, class_names=None)
+            return set_mode(family.architecture(origin.options), training=False), replace(
+                origin, class_names=None
+            )
         if saved is None:
             with _explained(f"{spec}: cannot fetch the published weights"):
                 saved = family.published(channels)
@@ -64,7 +67,7 @@ def build(
         if classes not in (None, origin.options.get("classes")):
             origin = _with_options(origin, {"classes": classes})
             model = _with_body_of(model, family.architecture(origin.options))
-        return model.eval(), origin
+        return set_mode(model, training=False), origin
 
 
 def rebuild(origin: Origin) -> nn.Module:
@@ -76,7 +79,7 @@ def rebuild(origin: Origin) -> nn.Module:
     with _explained(f"{origin.spec}: cannot build the model"):
         family = _family(origin.spec)
         _require_options(family, origin.options)
-        return family.architecture(origin.options).eval()
+        return set_mode(family.architecture(origin.options), training=False)
 
 
 def _is_factory(spec: str) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 
 from secateur.distributed import rank
 from secateur.errors import SecateurError
+from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy
 from secateur.graph.surgery import apply_cut, named_tensors
 from secateur.models import rebuild
@@ -59,7 +60,7 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
         raise SecateurError(f"{folder}: {error}") from error
     _fill(result, finished(folder) / WEIGHTS)
     set_lineage(result, lineage)
-    return result.eval()
+    return set_mode(result, training=False)
 
 
 def read_lineage(folder: str | Path) -> Lineage:

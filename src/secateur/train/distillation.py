@@ -13,6 +13,7 @@ from secateur import distributed
 from secateur.data import Batch, Samples, scores_in, tensors_in
 from secateur.engine.statistics import COMMON_SHARE, LEAST_CLASSES
 from secateur.errors import SecateurError
+from secateur.graph.modes import set_mode
 from secateur.graph.surgery import copy_of
 from secateur.train.running import Placement, evaluating
 from secateur.train.teacher import Teacher
@@ -32,7 +33,7 @@ class Distillation:
     def __init__(self, teacher: Teacher, student: nn.Module, example: Batch, few: bool) -> None:
         placement = Placement.of(student)
         self.teacher = teacher
-        self.model = copy_of(teacher.model).to(placement.device, placement.dtype).eval()
+        self.model = set_mode(copy_of(teacher.model).to(placement.device, placement.dtype), training=False)
         with evaluating(self.model):
             output = example.run(self.model)
         if isinstance(output, list) and any(isinstance(item, Mapping) for item in output):

@@ -10,6 +10,7 @@ from torch import nn
 from secateur import distributed
 from secateur.data import Samples
 from secateur.errors import SecateurError
+from secateur.graph.modes import set_mode
 from secateur.progress import track
 from secateur.train.checkpoints import Checkpoints
 from secateur.train.history import History, has_converged
@@ -54,7 +55,7 @@ def fit(
             stepper = Stepper(model, samples, settings, teacher, loss, schedule.images_per_step)
             history = _run(model, stepper, schedule, settings, checkpoints, saved)
     finally:
-        model.eval()
+        set_mode(model, training=False)
     _share_buffers(model)
     _check_finite(*model.parameters())
     checkpoints.save({"model": model.state_dict(), "history": asdict(history)})

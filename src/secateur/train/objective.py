@@ -9,6 +9,7 @@ from torch import nn
 
 from secateur.data import Batch, Samples, tensors_in
 from secateur.errors import SecateurError
+from secateur.graph.modes import differentiable_rnns, set_mode
 from secateur.train.distillation import Distillation
 from secateur.train.labels import check_range, class_labels, class_scores
 from secateur.train.running import Placement, batch_norms, evaluating
@@ -48,18 +49,19 @@ class Objective(nn.Module):
 
     def set_modes(self, keep_statistics: bool) -> None:
         """A student runs the eval-mode code of its teacher: no dropout, and outputs of the same form."""
-        self.model.train(not self.teacher_suffices)
+        set_mode(self.model, training=not self.teacher_suffices)
         for norm in batch_norms(self.model):
             frozen = norm.affine and not norm.weight.requires_grad
             norm.training = not (keep_statistics or frozen)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         terms = []
-        if self.distillation is None:
-            output = batch.run(self.model)
-        else:
-            output, distance = self.distillation(self.model, batch)
-            terms.append(distance)
+        with differentiable_rnns(self.model):
+            if self.distillation is None:
+                output = batch.run(self.model)
+            else:
+                output, distance = self.distillation(self.model, batch)
+                terms.append(distance)
         if self.task is not None and (self.own_loss or batch.target is not None):
             terms.append(self.task(output, batch.target))
         if self.sparsity:

@@ -12,6 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
 from secateur.data import Batch
+from secateur.graph.modes import set_mode
 from secateur.graph.plain import forgetting
 
 # The most input elements, and samples. On a CPU, larger maps fall out of the cache and cause page faults.
@@ -86,7 +87,7 @@ def evaluating(model: Callable[..., Any]) -> Iterator[None]:
     with ExitStack() as stack:
         if isinstance(model, nn.Module):
             stack.enter_context(forgetting(model))
-            model.eval()
+            set_mode(model, training=False)
         with torch.no_grad(), torch.autocast(Placement.of(model).device.type, enabled=False):
             yield
 
