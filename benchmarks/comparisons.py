@@ -10,12 +10,13 @@ HIDDEN_LAYERS = ("classifier.0", "classifier.2")
 
 
 def splits_for(model, origin, images, held_out):
-    """The training images less the last `held_out`, those, and the test images."""
+    """The training images less those that `train` holds out, those, and the test images."""
     train, test = (
         as_samples(ImageDataset(images[split], origin.preprocessing, origin.class_names), model)
         for split in ("train", "test")
     )
-    return train[:-held_out], train[-held_out:], test
+    kept, others = images["train"].hold_out(held_out)
+    return train[kept], train[others], test
 
 
 def markdown(header, rows):

@@ -109,7 +109,7 @@ def test_a_factory_is_run_only_when_named(secateur, own, colours):
 
 
 def test_a_random_segmenter_prunes_and_its_prints_spare_the_json(secateur, nets, colours, quickly):
-    model = [f"{nets}:segmenter", "--size", 8]
+    model = [f"{nets}:segmenter", "--size", 8, "--mean", 0, "--std", 1]
     report = secateur("prune", *model, "--data", colours, *quickly, "--out", "a", "--json").json
     assert "accuracy" not in report["quality"]
     assert report["quality"]["output_error"]["after"] > 0

@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from secateur.storage import read_lineage
 
 NAMES = ["blue", "green", "red"]
+UNSCALED = ["--size", 8, "--mean", 0, "--std", 1]
 
 
 def as_csv(files):
@@ -90,7 +91,7 @@ def test_cifar_files(secateur, nets):
     for name in [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]:
         batch = {"data": np.zeros((10, 3072), np.uint8), "labels": list(range(10))}
         (folder / name).write_bytes(pickle.dumps(batch, 4))
-    score = secateur("eval", f"{nets}:Net", "--size", 8, "--data", "root", "--split", "train", "--json").json
+    score = secateur("eval", f"{nets}:Net", *UNSCALED, "--data", "root", "--split", "train", "--json").json
     assert (score["samples"], score["accuracy"]) == (50, 10)
 
 
@@ -166,9 +167,7 @@ def test_synset_folders_find_their_imagenet_outputs(secateur, colours):
     )
     shutil.copytree(colours / "val/red", "subset/n01443537")
     shutil.copytree(colours / "train/red", "subset/n03888257")
-    assert (
-        secateur("eval", "net.py:goldfish", "--size", 8, "--data", "subset", "--json").json["accuracy"] == 20
-    )
+    assert secateur("eval", "net.py:goldfish", *UNSCALED, "--data", "subset", "--json").json["accuracy"] == 20
 
 
 def test_calibration_draws_from_every_class(secateur, own, colours, quickly):
@@ -201,6 +200,31 @@ def test_names_taken_in_order_are_saved(secateur, own, colours, quickly):
         shutil.copytree(colours / "val" / name, f"spanish/{other}")
     assert "taken in order" in secateur("prune", *own, "--data", "spanish", *quickly, "--out", "a").err
     assert read_lineage("a").origin.class_names == ["azul", "gris", "rojo"]
+
+
+def test_names_in_another_order_are_refused(secateur, own, colours):
+    for name, other in zip(NAMES, ["azul", "verde", "rojo"], strict=True):
+        shutil.copytree(colours / "train" / name, f"spanish/{other}")
+    assert "takes 'rojo' for its class 2, not 1" in secateur("eval", *own, "--data", "spanish").error
+
+
+def test_names_of_another_task_are_refused(secateur, own, colours):
+    for other in ("ants", "bees", "cats"):
+        shutil.copytree(colours / "val/red", f"other/{other}")
+    assert "does not recognise them" in secateur("eval", *own, "--data", "other").error
+
+
+def test_a_normalisation_is_never_assumed(secateur, nets, own, colours):
+    model = [f"{nets}:Net", "--weights", own[0] / "weights.safetensors", "--size", 8]
+    assert "--mean and --std" in secateur("eval", *model, "--data", colours).error
+    assert "--mean and --std" in secateur("train", *model, "--data", colours, "--out", "a").error
+    assert secateur("inspect", *model).status == 0
+
+
+def test_a_plan_does_not_locate_its_factory(secateur, nets, own, colours):
+    assert str(nets.parent) not in (own[0] / "plan.json").read_text()
+    assert json.loads((own[0] / "report.json").read_text())["spec"] == "nets.py:Net"
+    assert "--factory nets.py:Net" in secateur("eval", own[0], "--data", colours).error
 
 
 def prefixed(weights, prefix):

@@ -68,6 +68,7 @@ def test_two_processes_evaluate_as_one(secateur, nets, colours):
         f"{nets}:without_norm",
         "--size",
         160,
+        *("--mean", 0.45, "--std", 0.225),
         "--data",
         "numbered",
         "--device",

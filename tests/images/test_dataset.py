@@ -54,6 +54,7 @@ def test_wholly_other_classes_are_taken_in_order_with_a_warning(caplog):
     ("labels", "model", "message"),
     [
         (["cat", "dogs"], (["cat", "dog"],), "no class 'dogs'; did you mean 'dog'"),
+        (["a", "A"], (["a", "b", "c"],), "no class 'A'"),
         (["cat", "dog"], (None, 3), "2 classes, but the model has 3 outputs and no class names"),
         (["crane"], (["crane", "x", "crane"],), r"any of the model's classes \[0, 2\]"),
         ([0, 2], (None, 2), "image 1: label 2, but the model has 2 classes"),
@@ -74,6 +75,8 @@ def test_labels_that_cannot_be_placed(labels, model, message):
             create_transform(64, crop_pct=0.95, interpolation="bicubic"),
         ),
         (Preprocessing((64, 64), 0.9, squash=True), create_transform(64, crop_pct=0.9, crop_mode="squash")),
+        (Preprocessing((64, 64), pad=True), create_transform(64, crop_pct=1, crop_mode="border")),
+        (Preprocessing((64, 64), 0.9, pad=True), create_transform(64, crop_pct=0.9, crop_mode="border")),
         (Preprocessing((48, 64), 0.9), create_transform((3, 48, 64), crop_pct=0.9)),
     ],
 )
@@ -134,3 +137,17 @@ def test_mean_and_std():
     pixels = noise(5, 4, 4, 3)
     expected = pixels.mean((0, 1, 2)) / 255, pixels.std((0, 1, 2)) / 255
     np.testing.assert_allclose(mean_and_std(from_arrays(pixels), TINY), expected)
+
+
+@pytest.mark.parametrize(
+    ("count", "held_out"),
+    [(0, []), (3, [6, 7, 11]), (6, [4, 5, 6, 7, 10, 11]), (10, [*range(1, 8), 9, 10, 11])],
+)
+def test_each_class_holds_out_its_last_images(count, held_out):
+    kept, others = from_arrays(noise(13, 4, 4), [0] * 8 + [1] * 4 + [3]).hold_out(count)
+    assert (others.tolist(), sorted([*kept, *others])) == (held_out, list(range(13)))
+
+
+def test_no_class_is_held_out_whole():
+    with pytest.raises(SecateurError, match="from 0 to 1,"):
+        from_arrays(noise(3, 4, 4), [0, 0, 1]).hold_out(2)

@@ -69,15 +69,36 @@ def test_a_missing_tensor_is_never_left_random(tmp_path, published, given):
         ("ViT", {"size": {"height": 32, "width": 32}}),
         ("ConvNext", {"size": {"shortest_edge": 32}, "crop_pct": 0.8}),
         ("MobileNetV2", {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}),
+        ("MobileViT", {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}),
+        ("Levit", {"size": {"shortest_edge": 28}, "crop_size": {"height": 28, "width": 28}}),
+        ("EfficientNet", {"size": {"height": 32, "width": 32}, "image_std": [0.7, 0.8, 0.9]}),
+        ("EfficientNet", {"size": {"height": 32, "width": 32}, "rescale_offset": True, "include_top": False}),
     ],
 )
 def test_preprocessing_equals_the_image_processor(tmp_path, published, kind, settings):
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     processor.save_pretrained(tmp_path)
-    ours = build(f"hf:{tmp_path}")[1].preprocessing
+    ours = Origin.from_json(build(f"hf:{tmp_path}")[1].to_json()).preprocessing
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (60, 90, 3), np.uint8))
     theirs = processor(image, return_tensors="pt").pixel_values[0]
     torch.testing.assert_close(ours.normalise(ours.pixels(image)), theirs, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [("ViT", {"do_resize": False}), ("Perceiver", {"size": {"height": 32, "width": 32}})],
+)
+def test_preprocessing_that_we_cannot_match_is_unknown(tmp_path, published, kind, settings):
+    getattr(transformers, f"{kind}ImageProcessor")(**settings).save_pretrained(tmp_path)
+    assert build(f"hf:{tmp_path}")[1].preprocessing is None
+
+
+def test_a_local_repository_is_not_located(tmp_path, published):
+    published.config.trained_on = str(tmp_path / "patients")
+    published.save_pretrained(tmp_path)
+    origin = build(f"hf:{tmp_path}")[1]
+    assert origin.spec == f"hf:{tmp_path.name}"
+    assert str(tmp_path.parent) not in json.dumps(origin.to_json())
 
 
 def test_remote_code_is_never_run():

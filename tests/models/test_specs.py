@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import timm
@@ -10,6 +11,8 @@ from torch.utils.data import default_collate
 from secateur.errors import SecateurError
 from secateur.images import ImageDataset, Preprocessing, open_splits
 from secateur.models import Origin, build, rebuild
+from secateur.models.from_timm import Timm
+from secateur.models.transforms import first_matching
 
 FACTORY = """
 from torch import nn
@@ -96,6 +99,36 @@ def test_library_models_take_the_classes_of_their_weights(saved, spec, make, cla
 )
 def test_preprocessing_follows_the_release(spec, expected):
     assert build(spec, pretrained=False)[1].preprocessing == expected
+
+
+def test_timms_border_mode_pads(monkeypatch):
+    config = replace(timm.models.get_pretrained_cfg("test_resnet"), crop_mode="border")
+    monkeypatch.setattr(timm.models, "get_pretrained_cfg", lambda _: config)
+    assert Timm("test_resnet").origin(None).preprocessing.pad
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"crop": 0.9}, {"interpolation": "bicubic"}, {"squash": True}, {"bgr": True}, {"std": (0.25,) * 3}],
+)
+def test_preprocessing_is_checked_against_the_library(change):
+    right = Preprocessing((64, 64), 0.875)
+    assert first_matching([replace(right, **change), right], timm.data.create_transform(64)) == right
+
+
+@pytest.mark.parametrize(
+    ("given", "kept"),
+    [
+        ("/home/me/net.py:Net", "net.py:Net"),
+        ("C:\\Users\\me\\net.py:Net", "net.py:Net"),
+        ("../../me/net.py:Net", "net.py:Net"),
+        ("hf:/home/me/vit/", "hf:vit"),
+        ("models/net.py:Net", "models/net.py:Net"),
+        ("hf:google/vit", "hf:google/vit"),
+    ],
+)
+def test_an_origin_holds_no_location(given, kept):
+    assert Origin(given).to_json()["spec"] == kept
 
 
 def test_densenet_files_keep_their_old_names(tmp_path):

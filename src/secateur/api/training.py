@@ -4,19 +4,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from secateur import storage
+from secateur.api.head import head_for, with_rows
+from secateur.api.models import build
 from secateur.api.setup import Device, working_copy
 from secateur.data import Samples, as_samples
 from secateur.errors import SecateurError
-from secateur.graph import apply_cut
-from secateur.graph.surgery import with_weights_of
 from secateur.images import ImageDataset, ImageSet, Preprocessing, mean_and_std
-from secateur.models import Origin, build, rebuild
+from secateur.images.class_order import PROBED
+from secateur.models import Origin
+from secateur.report.quality import try_out
 from secateur.storage import Lineage, lineage_of, set_lineage
-from secateur.train import Checkpoints, Training, evaluate, fit
+from secateur.train import Checkpoints, Training, evaluate, fit, predict
+from secateur.train.labels import class_scores
 
 EPOCHS = 10
 _PUBLISHERS = ("timm:", "torchvision:", "hf:")
@@ -51,35 +55,47 @@ def train(
 
     It starts from the folder, else `weights`, else the published weights if `pretrained` and the family has
     any, else from scratch. From scratch, inputs are normalised by the images' own mean and deviation; trained
-    weights keep the preprocessing they know. `preprocessing` overrides both. `hold_out` keeps that many of
-    the last images out of training, as `val`. `val` and `test` are only scored, once, at the end.
+    weights keep the preprocessing they know. `preprocessing` overrides both. A trained head keeps the
+    classes that it knows. `hold_out` keeps that many images out of training, as `val`: the last of each
+    class. `val` and `test` are only scored, once, at the end.
 
     The report is {"spec", "classes", "class_names", "preprocessing", "from_scratch", "images", "params",
     "training": History as JSON, "scores": {"val" or "test": {"accuracy", "accuracy_error", "images"}}}.
     """
     if images.labels is None:
         raise SecateurError(f"{images.source}: training needs a class label for each image")
-    if not 0 <= hold_out < len(images) or (hold_out and val is not None):
-        raise SecateurError(f"hold_out must be from 0 to {len(images) - 1}, and 0 if there is a `val`")
-    classes = len(images.class_names or ()) or int(images.labels.max()) + 1
+    if images.class_count < 2:
+        raise SecateurError(f"{images.source}: training needs at least two classes")
+    if hold_out and val is not None:
+        raise SecateurError("hold_out must be 0 if there is a `val`")
+    kept, held_out = images.hold_out(hold_out)
+    fresh = is_from_scratch(spec, weights, pretrained)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if Path(spec).is_dir():
             if weights is not None or width != 1 or channels is not None:
                 raise SecateurError(f"{spec}: a saved folder has its own weights, width and channels")
-            fresh, (model, origin) = False, _from_folder(Path(spec), classes)
+            model = storage.load(spec)
         else:
-            fresh = weights is None and not (pretrained and str(spec).startswith(_PUBLISHERS))
-            shape: dict[str, Any] = {"classes": classes, "width": width, "channels": channels}
-            model, origin = build(str(spec), weights=weights, pretrained=not fresh, **shape)
-    if preprocessing is None:
-        preprocessing = origin.preprocessing or _as_they_are(images, channels)
-        if fresh or origin.preprocessing is None:
-            mean, std = mean_and_std(images, preprocessing)
-            preprocessing = replace(preprocessing, mean=mean, std=std)
-    names = _class_names(origin, images)
-    origin = Origin(origin.spec, origin.options | {"classes": classes}, preprocessing, names)
-    lineage, model = Lineage(origin, lineage_of(model).cuts), working_copy(model, device)
+            shape: dict[str, Any] = {"width": width, "channels": channels}
+            shape["classes"] = images.class_count if fresh else None
+            model = build(str(spec), weights=weights, pretrained=not fresh, **shape)
+        origin = lineage_of(model).origin
+        assert origin is not None
+        preprocessing = preprocessing or preprocessing_for(origin, images, channels, fresh, {})
+        origin, model = replace(origin, preprocessing=preprocessing), working_copy(model, device)
+        inputs = as_samples(ImageDataset(images, preprocessing, labelled=False, cached=False), model)
+        if fresh:
+            options = origin.options | {"classes": images.class_count}
+            origin = replace(origin, options=options, class_names=images.class_names)
+        else:
+            model, origin = _with_head(model, origin, images, inputs, kept, names_are_sure=weights is None)
+    lineage, names = Lineage(origin, lineage_of(model).cuts), origin.class_names
+    classes = _outputs(model, inputs)
+    if classes != max(2, origin.options.get("classes", classes)):
+        raise SecateurError(
+            f"{spec}: its classifier was not found; it must be the last layer that it registers"
+        )
 
     def samples_of(split: ImageSet) -> Samples:
         return as_samples(ImageDataset(split, preprocessing, names, classes), model)
@@ -87,7 +103,7 @@ def train(
     samples = samples_of(images)
     scored = {name: samples_of(split) for name, split in (("val", val), ("test", test)) if split is not None}
     if hold_out:
-        samples, scored["val"] = samples[:-hold_out], samples[-hold_out:]
+        samples, scored["val"] = samples[kept], samples[held_out]
     settings = replace(training or Training(epochs=EPOCHS), from_scratch=fresh)
     settings = settings if epochs is None else replace(settings, epochs=epochs)
     history = fit(model, samples, settings, seed=seed, checkpoints=Checkpoints(checkpoints))
@@ -106,18 +122,25 @@ def train(
     return Trained(model, report)
 
 
-def _from_folder(folder: Path, classes: int) -> tuple[nn.Module, Origin]:
-    saved = storage.load(folder)
-    lineage = lineage_of(saved)
-    assert lineage.origin is not None
-    if lineage.origin.options.get("classes") == classes:
-        return saved, lineage.origin
-    origin = replace(lineage.origin, options=lineage.origin.options | {"classes": classes}, class_names=None)
-    model = rebuild(origin)
-    for cut in lineage.cuts:
-        model = apply_cut(model, cut)
-    set_lineage(model, lineage)
-    return with_weights_of(saved, model), origin
+def is_from_scratch(spec: str | Path, weights: str | Path | None, pretrained: bool) -> bool:
+    return not (Path(spec).is_dir() or weights or (pretrained and str(spec).startswith(_PUBLISHERS)))
+
+
+def preprocessing_for(
+    origin: Origin, images: ImageSet, channels: int | None, fresh: bool, changes: dict[str, Any]
+) -> Preprocessing:
+    """The model's own with `changes`. Random weights get the images' own mean and deviation."""
+    if not (fresh or origin.preprocessing or changes.keys() >= {"size", "mean", "std"}):
+        raise SecateurError(f"{origin.spec}: its preprocessing is not known; give --size, --mean and --std")
+    chosen = origin.preprocessing or _as_they_are(images, channels)
+    changes = changes | {
+        x: changes[x] * chosen.channels for x in ("mean", "std") if len(changes.get(x, ())) == 1
+    }
+    chosen = replace(chosen, **changes)
+    if not fresh or changes.keys() >= {"mean", "std"}:
+        return chosen
+    mean, std = mean_and_std(images, chosen)
+    return replace(chosen, mean=changes.get("mean", mean), std=changes.get("std", std))
 
 
 def _as_they_are(images: ImageSet, channels: int | None) -> Preprocessing:
@@ -127,10 +150,34 @@ def _as_they_are(images: ImageSet, channels: int | None) -> Preprocessing:
     return Preprocessing((first.height, first.width), mean=(0.0,) * count, std=(1.0,) * count)
 
 
-def _class_names(origin: Origin, images: ImageSet) -> list[str] | None:
-    """A model that already knows these classes keeps its order of them."""
-    own, theirs = origin.class_names, images.class_names
-    return own if own and theirs and sorted(own) == sorted(theirs) else theirs
+def _with_head(
+    model: nn.Module,
+    origin: Origin,
+    images: ImageSet,
+    inputs: Samples,
+    kept: np.ndarray,
+    names_are_sure: bool,
+) -> tuple[nn.Module, Origin]:
+    def probe() -> tuple[np.ndarray, np.ndarray]:
+        assert images.labels is not None
+        chosen = np.random.default_rng(0).permutation(kept)[:PROBED]
+        return images.labels[chosen], predict(model, inputs[chosen]).classes.numpy()
+
+    outputs = 0 if origin.options.get("classes") == 0 else _outputs(model, inputs)
+    head = head_for(images, origin.class_names, outputs, probe, names_are_sure=names_are_sure)
+    if not np.array_equal(head.rows, np.arange(outputs)):
+        lineage = lineage_of(model)
+        model = with_rows(model, lineage, head.rows).to(next(model.parameters()).device)
+        set_lineage(model, lineage)
+        origin = replace(origin, options=origin.options | {"classes": len(head.rows)})
+    return model, replace(origin, class_names=head.names)
+
+
+def _outputs(model: nn.Module, inputs: Samples) -> int:
+    scores = class_scores(try_out(model, inputs.example(), "these images"))
+    if scores is None:
+        raise SecateurError("the model is not a classifier, as it does not give a row of scores per image")
+    return scores.shape[1]
 
 
 def _score(model: nn.Module, samples: Samples) -> dict[str, float]:

@@ -99,13 +99,13 @@ def train(
     width: Annotated[float, flag("A multiplier on a cifar: model's widths.", "X")] = 1.0,
     channels: Annotated[int | None, flag("The input's channels: 1 or 3.", "N")] = None,
     pretrained: Annotated[bool, flag("Start from the published weights, if there are any.")] = True,
-    hold_out: Annotated[int, flag("Keep the last N training images out, to score on.", "N")] = 0,
+    hold_out: Annotated[int, flag("Keep N images out, the last of each class, to score on.", "N")] = 0,
     seed: Seed = 0,
 ) -> Any:
     """Train or fine-tune a classifier on your images.
 
-    The output layer is sized to the classes. The default is 10 epochs. After an interruption, the same
-    command resumes.
+    A trained head keeps the classes that it knows, and gains the new ones. The default is 10 epochs. After
+    an interruption, the same command resumes.
     """
     from secateur.cli import training as work
 

@@ -39,6 +39,8 @@ class ModelOptions:
     std: Annotated[str | None, flag("Preprocessing: the standard deviation.", "X|R,G,B")] = None
     interpolation: Annotated[str | None, flag("Preprocessing: bilinear, bicubic, nearest...", "NAME")] = None
     squash: Annotated[bool | None, flag("Preprocessing: give up the aspect ratio.")] = None
+    pad: Annotated[bool | None, flag("Preprocessing: fit the long side, and pad with the mean.")] = None
+    bgr: Annotated[bool | None, flag("Preprocessing: give the channels as blue, green, red.")] = None
 
 
 @dataclass(frozen=True)

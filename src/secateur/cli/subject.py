@@ -1,11 +1,9 @@
 """The model that a command works on, with what it takes and gives."""
 
-import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,22 +14,22 @@ from secateur import storage
 from secateur.api.models import build
 from secateur.api.setup import working_copy
 from secateur.cli.options import ModelOptions
-from secateur.data import Batch
+from secateur.data import Batch, as_samples
 from secateur.deploy import OnnxModel
 from secateur.errors import SecateurError
 from secateur.images import ImageDataset, ImageSet, Preprocessing
-from secateur.images.layout import folded
+from secateur.images.class_order import PROBED, better_order, is_borne_out
+from secateur.images.labels import outputs_named
 from secateur.models import Origin, read_weights
-from secateur.models.factory import resize_output, saved_classes
+from secateur.models.factory import is_factory, resize_output, saved_classes
 from secateur.report.quality import try_out
 from secateur.storage import Lineage, lineage_of, set_lineage
 from secateur.storage.atomic import finished
 from secateur.storage.folder import WEIGHTS
+from secateur.train import predict
 from secateur.train.labels import class_scores
 
-log = logging.getLogger(__name__)
-
-_SYNSET = re.compile(r"n\d{8}")
+_UNKNOWN = "its preprocessing is not known; give --size, --mean and --std"
 
 
 @dataclass(eq=False)
@@ -41,6 +39,8 @@ class Subject:
     name: str
     preprocessing: Preprocessing
     class_names: list[str] | None
+    reads_images: bool = True
+    """False if only the input's size is known, which is enough to inspect or export."""
 
     @property
     def example(self) -> torch.Tensor:
@@ -61,20 +61,48 @@ class Subject:
             raise SecateurError(f"{self.name}: is not a classifier; score it from Python, with `evaluate`")
 
     def dataset(self, images: ImageSet, *, labelled: bool = True, cached: bool = True) -> ImageDataset:
+        if not self.reads_images:
+            raise SecateurError(f"{self.name}: {_UNKNOWN}")
         labelled = self.classes is not None and labelled
-        return ImageDataset(
+        dataset = ImageDataset(
             images, self.preprocessing, self.class_names, self.classes, labelled=labelled, cached=cached
         )
+        if self._is_taken_in_order(dataset):
+            self._require_right_order(dataset)
+        return dataset
 
     def learn_names(self, dataset: ImageDataset) -> None:
         """Where labels were simply taken in order, the data's names are the true ones."""
-        names, labels = dataset.images.class_names, dataset.labels
-        if names is None or labels is None or len(names) != self.classes:
+        if self._is_taken_in_order(dataset):
+            self.class_names = dataset.images.class_names
+
+    def _is_taken_in_order(self, dataset: ImageDataset) -> bool:
+        names = dataset.images.class_names
+        if names is None or dataset.labels is None or self.classes is None:
+            return False
+        return outputs_named(names, self.class_names, self.classes) is None
+
+    def _require_right_order(self, dataset: ImageDataset) -> None:
+        images = dataset.images
+        assert images.class_names is not None
+        found = predict(self.model, as_samples(dataset, nn.Identity()).shuffled(0)[:PROBED])
+        rows, labels, predicted = (
+            np.arange(images.class_count),
+            np.asarray(found.labels),
+            found.classes.numpy(),
+        )
+        order = better_order(rows, labels, predicted)
+        if order is not None and is_borne_out(order, labels, predicted, len(rows)):
+            label = int((order != rows).argmax())
+            why = f"it takes '{images.class_names[label]}' for its class {order[label]}, not {label}"
+        elif self.class_names and not is_borne_out(rows, labels, predicted, len(rows)):
+            why = "it does not recognise them"
+        else:
             return
-        known = set(map(folded, self.class_names or ()))
-        is_matched = any(folded(name) in known or (known and _SYNSET.match(name)) for name in names)
-        if not is_matched and np.array_equal(labels, dataset.images.labels):  # type: ignore[arg-type]
-            self.class_names = names
+        raise SecateurError(
+            f"{images.source}: the classes are not the model's in this order, as {why}; "
+            "give each the model's name or number for it"
+        )
 
     def module(self) -> nn.Module:
         """The model, carrying the preprocessing and class names that are to be saved with it."""
@@ -83,7 +111,7 @@ class Subject:
         lineage = lineage_of(self.model)
         origin = replace(
             lineage.origin or Origin(self.name),
-            preprocessing=self.preprocessing,
+            preprocessing=self.preprocessing if self.reads_images else None,
             class_names=self.class_names,
         )
         set_lineage(self.model, Lineage(origin, lineage.cuts))
@@ -94,12 +122,27 @@ def open_subject(options: ModelOptions) -> Subject:
     if options.name.lower().endswith(".onnx"):
         _refuse_weights(options)
         onnx = OnnxModel(options.name)
-        return Subject(onnx, options.name, preprocessing_of(options, onnx.preprocessing), onnx.class_names)
+        return _subject(onnx, options, onnx.preprocessing, onnx.class_names, 3)
     model = working_copy(open_module(options), options.device)
     origin = lineage_of(model).origin or Origin(options.name)
     convolutions = (layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d))
-    preprocessing = preprocessing_of(options, origin.preprocessing, 1 if next(convolutions, 3) == 1 else 3)
-    return Subject(model, options.name, preprocessing, origin.class_names)
+    channels = 1 if next(convolutions, 3) == 1 else 3
+    return _subject(model, options, origin.preprocessing, origin.class_names, channels)
+
+
+def _subject(
+    model: Any, options: ModelOptions, own: Preprocessing | None, class_names: list[str] | None, channels: int
+) -> Subject:
+    """With the flags laid over the model's own preprocessing."""
+    changes = preprocessing_flags(options, own.channels if own else channels)
+    if own is not None:
+        return Subject(model, options.name, replace(own, **changes), class_names)
+    if "size" not in changes:
+        raise SecateurError(f"{options.name}: {_UNKNOWN}")
+    preprocessing = replace(
+        Preprocessing(changes["size"], mean=(0,) * channels, std=(1,) * channels), **changes
+    )
+    return Subject(model, options.name, preprocessing, class_names, changes.keys() >= {"mean", "std"})
 
 
 def is_saved(options: ModelOptions) -> bool:
@@ -127,7 +170,7 @@ def _saved(options: ModelOptions) -> nn.Module:
     _refuse_weights(options)
     lineage = storage.read_lineage(folder)
     if options.factory is None:
-        if lineage.origin is None or ".py:" in lineage.origin.spec:
+        if lineage.origin is None or is_factory(lineage.origin.spec):
             spec = lineage.origin.spec if lineage.origin else "file.py:factory"
             raise SecateurError(
                 f"{options.name}: its own code is run only if you name it, as in --factory {spec}"
@@ -138,29 +181,14 @@ def _saved(options: ModelOptions) -> nn.Module:
     whole = {name: x for name, x in read_weights(folder / WEIGHTS).items() if name not in narrowed}
     if classes := saved_classes(model, whole):
         resize_output(model, classes)
-    return storage.load(folder, model)
+    model = storage.load(folder, model)
+    set_lineage(model, replace(lineage, origin=lineage.origin or Origin(options.factory)))
+    return model
 
 
 def _refuse_weights(options: ModelOptions) -> None:
     if options.weights is not None:
         raise SecateurError(f"{options.name}: has its own weights, so --weights does not apply")
-
-
-def preprocessing_of(options: ModelOptions, own: Preprocessing | None, channels: int = 3) -> Preprocessing:
-    """The model's own, with the flags laid over it."""
-    changes = preprocessing_flags(options, own.channels if own else channels)
-    if own is not None:
-        return replace(own, **changes)
-    if "size" not in changes:
-        raise SecateurError(f"{options.name}: its preprocessing is not known; give --size, --mean and --std")
-    for name in ("mean", "std"):
-        if name not in changes:
-            usual = getattr(Preprocessing, name)
-            changes[name] = usual if channels == 3 else (fmean(usual),)
-            log.warning(
-                "%s: taking ImageNet's normalisation where --mean or --std is not given", options.name
-            )
-    return Preprocessing(**changes)
 
 
 def preprocessing_flags(options: ModelOptions, channels: int) -> dict[str, Any]:
@@ -171,6 +199,8 @@ def preprocessing_flags(options: ModelOptions, channels: int) -> dict[str, Any]:
         "crop": options.crop,
         "interpolation": options.interpolation,
         "squash": options.squash,
+        "pad": options.pad,
+        "bgr": options.bgr,
     }
     return {name: value for name, value in changes.items() if value is not None}
 

@@ -1,7 +1,6 @@
 """`secateur train`."""
 
 import hashlib
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from secateur.cli.runs import checkpoints_for, saved_in, signed
 from secateur.cli.session import Answer
 from secateur.cli.settings import training_of
 from secateur.cli.splits import open_data
-from secateur.cli.subject import is_saved, preprocessing_flags, preprocessing_of
+from secateur.cli.subject import is_saved, preprocessing_flags
 from secateur.errors import SecateurError
-from secateur.images import ImageSet, Preprocessing, mean_and_std
+from secateur.images import ImageSet, Preprocessing
 from secateur.report import pages, studies
 from secateur.report.summary import provenance
 from secateur.storage.folder import WEIGHTS
@@ -60,21 +59,12 @@ def _digest(path: Path | None) -> str | None:
 def _preprocessing(
     model: ModelOptions, images: ImageSet, channels: int | None, pretrained: bool
 ) -> Preprocessing | None:
-    """None unless a flag changes it. Random weights get the images' own mean and deviation."""
+    """None unless a flag changes it."""
     if not (flags := preprocessing_flags(model, 1)):
         return None
     if is_saved(model):
-        origin, is_trained = storage.read_lineage(model.name).origin, True
+        origin = storage.read_lineage(model.name).origin or models.Origin(model.name)
     else:
         _, origin = models.build(model.name, weights=model.weights, channels=channels, pretrained=False)
-        is_trained = model.weights is not None or (pretrained and not model.name.startswith("cifar:"))
-    own = origin.preprocessing if origin else None
-    (first,) = images.read([0])
-    unscaled = Preprocessing(
-        (first.height, first.width), mean=(0,) * (channels or 3), std=(1,) * (channels or 3)
-    )
-    chosen = preprocessing_of(model, own or unscaled)
-    if (is_trained and own) or flags.keys() >= {"mean", "std"}:
-        return chosen
-    measured: dict[str, Any] = dict(zip(("mean", "std"), mean_and_std(images, chosen), strict=True))
-    return replace(chosen, **{name: value for name, value in measured.items() if name not in flags})
+    fresh = api.is_from_scratch(model.name, model.weights, pretrained)
+    return api.preprocessing_for(origin, images, channels or 3, fresh, flags)

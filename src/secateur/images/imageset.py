@@ -49,6 +49,23 @@ class ImageSet(ABC):
     def _identity(self) -> Iterable[bytes]:
         """Cheap facts that change when the images do."""
 
+    @property
+    def class_count(self) -> int:
+        assert self.labels is not None
+        return len(self.class_names or ()) or int(self.labels.max()) + 1
+
+    def hold_out(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The indices that stay, and `count` others: each class's last images, in proportion to its size."""
+        assert self.labels is not None
+        sizes, by_class = np.bincount(self.labels), np.argsort(self.labels, kind="stable")
+        if not 0 <= count <= (most := len(self) - np.count_nonzero(sizes)):
+            raise SecateurError(f"hold_out must be from 0 to {most}, which leaves an image of each class")
+        size = sizes[self.labels[by_class]]
+        from_end = sizes.cumsum()[self.labels[by_class]] - np.arange(len(self))
+        # Sainte-Laguë's apportionment, in which a class's first image never has its turn.
+        turns = by_class[np.argsort(np.where(from_end < size, (from_end - 0.5) / size, 1), kind="stable")]
+        return np.sort(turns[count:]), np.sort(turns[:count])
+
     def read(self, indices: Indices) -> list[Image.Image]:
         images = dict(self.stream(indices))
         return [images[int(index)] for index in indices]

@@ -14,7 +14,7 @@ from secateur.images.layout import folded
 
 logger = logging.getLogger(__name__)
 
-_IMAGENET_CLASSES = 1000
+IMAGENET_CLASSES = 1000
 
 
 def match_labels(images: ImageSet, class_names: Sequence[str] | None, outputs: int | None) -> np.ndarray:
@@ -22,52 +22,60 @@ def match_labels(images: ImageSet, class_names: Sequence[str] | None, outputs: i
     assert images.labels is not None
     if outputs is None and class_names is not None:
         outputs = len(class_names)
+    if outputs is None:
+        return images.labels
     if images.class_names is None:
-        if outputs is not None and images.labels.max() >= outputs:
+        if images.labels.max() >= outputs:
             index = int(images.labels.argmax())
             label = images.labels[index]
             raise SecateurError(f"{images.name(index)}: label {label}, but the model has {outputs} classes")
         return images.labels
-    if class_names is None or len(class_names) != outputs:
-        if outputs in (None, len(images.class_names)):
-            return images.labels
-        class_names = []
-    assert outputs is not None
-
-    if list(class_names) == images.class_names:  # even if a name occurs twice
+    matches = outputs_named(images.class_names, class_names, outputs)
+    if matches is None:
+        if class_names:
+            logger.warning(
+                "%s: no class name is one of the model's, so they are taken in order", images.source
+            )
         return images.labels
+    for label in np.unique(images.labels):
+        name, found = images.class_names[label], matches[label]
+        if len(found) > 1:
+            raise SecateurError(
+                f"{images.source}: the class '{name}' could be any of the model's classes "
+                f"{sorted(found)}; name it by its number"
+            )
+        if not found:
+            raise SecateurError(f"{images.source}: {_why_unknown(images, name, class_names, outputs)}")
+    return np.array([min(found, default=0) for found in matches], np.int64)[images.labels]
 
-    present = {int(label): images.class_names[label] for label in np.unique(images.labels)}
-    count = len(present)
-    table = np.zeros(len(images.class_names), np.int64)
-    for lookup in _lookups(class_names, outputs):
-        for label, name in list(present.items()):
-            if len(matches := lookup(name)) > 1:
-                raise SecateurError(
-                    f"{images.source}: the class '{name}' could be any of the model's classes "
-                    f"{sorted(matches)}; name it by its number"
-                )
-            if matches:
-                (table[label],) = matches
-                del present[label]
-        if not present:
-            return table[images.labels]
-    if len(present) == count and len(images.class_names) == outputs:
-        # A spec's published names say nothing about weights that were trained on other classes.
-        logger.warning("%s: no class name is one of the model's, so they are taken in order", images.source)
-        return images.labels
-    raise SecateurError(
-        f"{images.source}: {_why_unknown(images, min(present.values()), class_names, outputs)}"
-    )
+
+def outputs_named(names: list[str], class_names: Sequence[str] | None, outputs: int) -> list[set[int]] | None:
+    """The outputs that each name may mean. None if there is only their order to go by."""
+    own = list(class_names) if class_names and len(class_names) == outputs else []
+    if own == names:  # even if a name occurs twice
+        return [{output} for output in range(outputs)]
+    if not own and len(names) == outputs:
+        return None
+    # "a" and "A" are two classes of handwriting.
+    cased = {x for x in names if len(x) == 1 and x != x.swapcase() and x.swapcase() in names} - {*own}
+    matches: list[set[int]] = [set() for _ in names]
+    for lookup in _lookups(own, outputs):
+        matches = [
+            found if found or x in cased else lookup(x) for x, found in zip(names, matches, strict=True)
+        ]
+        if all(matches):
+            break
+    return None if len(names) == outputs and not any(matches) else matches
 
 
 def _lookups(class_names: Sequence[str], outputs: int) -> Iterator[Callable[[str], set[int]]]:
     """Ways from a name to the outputs that it may mean, the strictest first."""
     yield _lookup(enumerate(class_names), str)
     yield _lookup(enumerate(class_names), folded)
-    if not any(name.isdecimal() for name in class_names):  # or "3" could be a name as well as a number
+    # Otherwise "3" could be one output's name and another's number.
+    if all(int(name) == index for index, name in enumerate(class_names) if name.isdecimal()):
         yield lambda name: {int(name)} if name.isdecimal() and int(name) < outputs else set()
-    if outputs == _IMAGENET_CLASSES and (not class_names or _is_imagenet(class_names)):
+    if outputs == IMAGENET_CLASSES and (not class_names or _is_imagenet(class_names)):
         synsets, lemmas = zip(*_imagenet(), strict=True)
         yield _lookup(enumerate(synsets), lambda name: folded(name).partition(" ")[0])
         yield _lookup(enumerate(", ".join(words) for words in lemmas), folded)
@@ -100,7 +108,7 @@ def _is_imagenet(class_names: Sequence[str]) -> bool:
     return agreeing >= 0.9 * len(class_names)
 
 
-def _why_unknown(images: ImageSet, name: str, class_names: Sequence[str], outputs: int) -> str:
+def _why_unknown(images: ImageSet, name: str, class_names: Sequence[str] | None, outputs: int) -> str:
     if not class_names:
         return (
             f"{len(images.class_names or ())} classes, but the model has {outputs} outputs "

@@ -26,6 +26,10 @@ class Preprocessing:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     squash: bool = False
     """Resize each side on its own, giving up the aspect ratio."""
+    pad: bool = False
+    """Fit the long side instead of the short one, and fill the rest with the mean."""
+    bgr: bool = False
+    """Reverse the channels, last of all."""
 
     def __post_init__(self) -> None:
         for field in ("size", "mean", "std"):  # JSON and flags give lists
@@ -38,7 +42,10 @@ class Preprocessing:
             ("mean", self.channels in (1, 3) and all(map(math.isfinite, self.mean)), "1 or 3 numbers"),
             ("std", len(self.std) == self.channels, "as long as mean"),
             ("std", all(0 < value < math.inf for value in self.std), "positive"),
-            ("squash", isinstance(self.squash, bool), "true or false"),
+            *(
+                (name, isinstance(getattr(self, name), bool), "true or false")
+                for name in ("squash", "pad", "bgr")
+            ),
         ]
         for field, holds, wanted in rules:
             if not holds:
@@ -49,7 +56,8 @@ class Preprocessing:
         return len(self.mean)
 
     def to_json(self) -> dict[str, Any]:
-        return {key: list(item) if isinstance(item, tuple) else item for key, item in asdict(self).items()}
+        fields = {key: item for key, item in asdict(self).items() if item or key not in ("pad", "bgr")}
+        return {key: list(item) if isinstance(item, tuple) else item for key, item in fields.items()}
 
     @classmethod
     def from_json(cls, fields: Any) -> "Preprocessing":
@@ -67,7 +75,8 @@ class Preprocessing:
     def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
         """uint8 CHW or NCHW to the model's float32 input."""
         mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32, device=pixels.device)
-        return (pixels.float() / 255).sub_(mean[:, None, None]).div_(std[:, None, None])
+        inputs = (pixels.float() / 255).sub_(mean[:, None, None]).div_(std[:, None, None])
+        return inputs.flip(-3) if self.bgr else inputs
 
     def _fit(self, image: Image.Image) -> Image.Image:
         height, width = self.size
@@ -81,7 +90,10 @@ class Preprocessing:
             box = (left * across, top * down, (left + width) * across, (top + height) * down)
             return image.resize((width, height), resampling, box)
         resized = image.resize((full_width, full_height), resampling)
-        return resized.crop((left, top, left + width, top + height))
+        fill = tuple(round(255 * value) for value in self.mean) if self.pad else 0
+        fitted = Image.new(image.mode, (width, height), fill)
+        fitted.paste(resized, (-left, -top))
+        return fitted
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         """The size before cropping, rounded as torchvision and timm round it."""
@@ -89,11 +101,11 @@ class Preprocessing:
         least_height, least_width = (max(1, math.floor(side / self.crop + 1e-9)) for side in self.size)
         if self.squash:
             return least_height, least_width
-        if least_height == least_width:
+        if least_height == least_width and not self.pad:
             short = min(height, width)
             return least_height * height // short, least_width * width // short
-        shrink = min(height / least_height, width / least_width)
-        return round(height / shrink), round(width / shrink)
+        shrink = (max if self.pad else min)(height / least_height, width / least_width)
+        return max(1, round(height / shrink)), max(1, round(width / shrink))
 
 
 def _margin(full: int, kept: int) -> int:

@@ -10,6 +10,10 @@ from secateur.errors import SecateurError
 from secateur.models.weights import Weights, aligned
 
 
+def is_factory(spec: str) -> bool:
+    return spec.rpartition(":")[0].endswith(".py")
+
+
 def call_factory(spec: str) -> nn.Module:
     file, _, name = spec.rpartition(":")
     path = Path(file)

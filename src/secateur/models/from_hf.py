@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,8 @@ from torch import nn
 from secateur.errors import SecateurError
 from secateur.images.preprocessing import Preprocessing
 from secateur.models.family import Family
-from secateur.models.origin import Origin
+from secateur.models.origin import Origin, is_location
+from secateur.models.transforms import first_matching, measured
 from secateur.models.weights import Weights
 
 # Settings with which a config could make Transformers or timm fetch something, open a file or load code.
@@ -22,6 +24,7 @@ _REACHES_OUT = re.compile(
     r"auto_map|custom_|_implementation|kernels|quantization|pretrained(?!_window)|_path$|^_"
 )
 _NAMES_A_MODEL = ("backbone", "architecture")
+_LEVIT_CROP = 224 / 256
 
 
 class HuggingFace(Family):
@@ -97,38 +100,33 @@ class HuggingFace(Family):
                 raise SecateurError(
                     f"{self.spec}: its {key} '{name}' would have to be fetched from elsewhere"
                 )
-        return {key: self._inert(value) for key, value in settings.items() if not _REACHES_OUT.search(key)}
+        return {
+            key: self._inert(value)
+            for key, value in settings.items()
+            if not (_REACHES_OUT.search(key) or (isinstance(value, str) and is_location(value)))
+        }
 
     def _preprocessing(self, channels: int) -> Preprocessing | None:
         try:
             processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
-        except OSError:  # the repository has none
+
+            def transform(image: Image.Image) -> torch.Tensor:
+                return processor(image, return_tensors="pt")["pixel_values"][0]
+
+            blank = measured(transform, channels)
+            return first_matching(_geometries(json.loads(processor.to_json_string()), blank), transform)
+        except (OSError, ValueError, KeyError, RuntimeError):  # there is none, or it takes no such image
             return None
-        settings = json.loads(processor.to_json_string())
-        size, crop, squash = _geometry(settings)
-        mean, std = (
-            (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else (0, 1)
-        )
-        # A processor rescales by its own factor, where Preprocessing always divides by 255.
-        scale = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
-        mean, std = (
-            (torch.tensor(v, dtype=torch.float64) / scale).expand(channels).tolist() for v in (mean, std)
-        )
-        interpolation = Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR)).name.lower()
-        return Preprocessing(size, crop, interpolation, tuple(mean), tuple(std), squash)
 
 
-def _geometry(settings: dict[str, Any]) -> tuple[tuple[int, int], float, bool]:
-    """An image processor's output size, crop share, and whether it squashes."""
-    resize = settings["size"]
-    squash = not resize.get("shortest_edge")
-    size = (resize["height"], resize["width"]) if squash else (resize["shortest_edge"],) * 2
-    if settings.get("crop_pct"):  # ConvNeXt's processor, which ResNet uses too, squashes from 384 up
-        return (size, settings["crop_pct"], False) if size[0] < 384 else (size, 1.0, True)
-    if settings.get("do_center_crop"):
-        crop = settings["crop_size"]
-        return (crop["height"], crop["width"]), crop["height"] / size[0], squash
-    return size, 1.0, squash
+def _geometries(settings: dict[str, Any], base: Preprocessing) -> Iterator[Preprocessing]:
+    """The ways in which image processors read their settings. Only their code says which one applies."""
+    resize = settings.get("size") or {}
+    share = base.size[0] / (resize.get("shortest_edge") or resize.get("height") or base.size[0])
+    interpolation = Image.Resampling(settings.get("resample", Image.Resampling.BILINEAR)).name.lower()
+    for crop in (share, settings.get("crop_pct") or 1, share * _LEVIT_CROP):
+        for squash in (False, True):
+            yield replace(base, crop=crop, interpolation=interpolation, squash=squash)
 
 
 @contextmanager

@@ -3,13 +3,14 @@
 from typing import Any
 
 import timm
-from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_data_config
 from torch import nn
 
 from secateur.errors import SecateurError
 from secateur.images.preprocessing import Preprocessing
 from secateur.models.family import Family
 from secateur.models.origin import Origin
+from secateur.models.transforms import first_matching
 from secateur.models.weights import Weights
 
 
@@ -32,11 +33,13 @@ class Timm(Family):
             config.mean,
             config.std,
             squash=config.crop_mode == "squash",
+            pad=config.crop_mode == "border",
         )
+        transform = create_transform(**resolve_data_config(pretrained_cfg=config.to_dict()))
         subset = infer_imagenet_subset({"num_classes": config.num_classes})
         names = list(ImageNetInfo(subset).label_descriptions()) if subset else None
         options = {"classes": config.num_classes, "channels": config.input_size[0]}
-        return Origin(self.spec, options, preprocessing, names)
+        return Origin(self.spec, options, first_matching([preprocessing], transform), names)
 
     def architecture(self, options: dict[str, Any]) -> nn.Module:
         return timm.create_model(

@@ -11,6 +11,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from secateur.images.preprocessing import Preprocessing
 from secateur.models.family import Family
 from secateur.models.origin import Origin
+from secateur.models.transforms import first_matching
 from secateur.models.weights import Weights
 
 _INCEPTIONS = ("googlenet", "inception_v3")
@@ -70,17 +71,20 @@ class Torchvision(Family):
         return {re.sub(r"(denselayer\d+\.\w+)\.([12]\.)", r"\1\2", key): t for key, t in weights.items()}
 
     def _preprocessing(self) -> Preprocessing | None:
-        if self._is_detector:  # it normalises for itself
+        if self._is_detector:  # it normalises for itself, and only an SSD gives up the aspect ratio
             side = _DETECTOR_SIZES.get(self._model, 320 if "320" in self._model else 800)
-            return Preprocessing((side, side), mean=(0, 0, 0), std=(1, 1, 1), squash=True)
+            return Preprocessing(
+                (side, side), mean=(0, 0, 0), std=(1, 1, 1), squash=self._model in _DETECTOR_SIZES
+            )
         preset = self._release.transforms()
         if type(preset).__name__ not in ("ImageClassification", "SemanticSegmentation"):
             return None
         (resized,) = preset.resize_size
         (side,) = getattr(preset, "crop_size", preset.resize_size)
-        return Preprocessing(
+        ours = Preprocessing(
             (side, side), side / resized, preset.interpolation.value, preset.mean, preset.std
         )
+        return first_matching([ours], preset)
 
 
 def _freeze_norms(model: nn.Module, epsilon: float) -> None:

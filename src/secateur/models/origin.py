@@ -1,6 +1,7 @@
 """Where a model came from."""
 
 from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
 from typing import Any
 
 from secateur.errors import SecateurError
@@ -31,6 +32,7 @@ class Origin:
     def __post_init__(self) -> None:
         if not isinstance(self.spec, str) or not isinstance(self.options, dict):
             raise SecateurError("model origin: spec must be text, and options a mapping")
+        object.__setattr__(self, "spec", _without_location(self.spec))
         for option, value in self.options.items():
             if option not in _OPTIONS or not _OPTIONS[option](value):
                 raise SecateurError(f"{self.spec}: {option}={value!r:.60} is not allowed")
@@ -50,3 +52,16 @@ class Origin:
             return cls(**settings)
         except TypeError as error:
             raise SecateurError(f"model origin: malformed record ({error})") from error
+
+
+def is_location(text: str) -> bool:
+    """Whether it is a path, of any system, that reaches outside the working folder."""
+    path = PureWindowsPath(text)  # it takes both separators
+    return bool(path.root and path.name) or ".." in path.parts
+
+
+def _without_location(spec: str) -> str:
+    """A saved folder is shipped, and must not tell where its maker keeps things."""
+    prefix = "hf:" if spec.startswith("hf:") else ""
+    place = spec.removeprefix(prefix)
+    return prefix + PureWindowsPath(place).name if is_location(place) else spec

@@ -12,7 +12,7 @@ from torch import nn
 
 from secateur.errors import SecateurError, first_line
 from secateur.graph.modes import set_mode
-from secateur.models.factory import call_factory, resize_output, saved_classes
+from secateur.models.factory import call_factory, is_factory, resize_output, saved_classes
 from secateur.models.family import Family
 from secateur.models.origin import Origin
 from secateur.models.weights import Weights, aligned, fill, read_weights
@@ -45,7 +45,7 @@ def build(
     asked = {option: value for option, value in asked.items() if value is not None}
     saved = None if weights is None else read_weights(weights)
     with _explained(f"{spec}: cannot build the model"):
-        if _is_factory(spec):
+        if is_factory(spec):
             if "width" in asked:
                 raise SecateurError(f"{spec}: a factory's width cannot be set")
             return set_mode(_from_factory(spec, saved, str(weights), classes), training=False), Origin(spec)
@@ -72,7 +72,7 @@ def build(
 
 def rebuild(origin: Origin) -> nn.Module:
     """The architecture with random weights. It works offline, and runs no code that `origin` names."""
-    if _is_factory(origin.spec):
+    if is_factory(origin.spec):
         raise SecateurError(
             f"{origin.spec}: code that a saved folder names is never run; pass the model explicitly"
         )
@@ -80,10 +80,6 @@ def rebuild(origin: Origin) -> nn.Module:
         family = _family(origin.spec)
         _require_options(family, origin.options)
         return set_mode(family.architecture(origin.options), training=False)
-
-
-def _is_factory(spec: str) -> bool:
-    return spec.rpartition(":")[0].endswith(".py")
 
 
 def _family(spec: str) -> Family:
