@@ -128,3 +128,13 @@ def test_a_wrong_export_is_not_written(tmp_path, suffix, model, message):
 def test_an_unknown_suffix_is_refused(tmp_path):
     with pytest.raises(SecateurError, match="must end in"):
         export(Net(), EXAMPLE, tmp_path / "net.pt")
+
+
+def test_a_tiny_constant_that_guards_a_division_survives(tmp_path):
+    class Unit(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(x / (x.abs().sum(1, keepdim=True) + 1e-8))
+
+    model, black = Unit(3, 2, 1), torch.zeros(1, 3, 8, 8)
+    export(model, EXAMPLE, tmp_path / "unit.onnx")
+    torch.testing.assert_close(OnnxModel(tmp_path / "unit.onnx")(black), model(black))

@@ -64,6 +64,8 @@ def _converter(path: str | Path) -> Callable[[Flat, str], Exported]:
 
 
 def _to_onnx(flat: Flat, notes: str) -> Exported:
+    from onnxscript import optimizer
+
     inputs = flat.inputs(_TRACED_SIZE)
     program = torch.onnx.export(
         flat,
@@ -73,8 +75,11 @@ def _to_onnx(flat: Flat, notes: str) -> Exported:
         dynamic_shapes=_batch_axes(flat, "batch"),
         dynamo=True,
         verbose=False,
+        optimize=False,  # its rewrites take the 1e-8 that guards a division for zero, and drop it
     )
     assert program is not None
+    optimizer.fold_constants(program.model, onnx_shape_inference=True)
+    optimizer.remove_unused_nodes(program.model)
     proto = program.model_proto
     for node in proto.graph.node:
         node.ClearField("metadata_props")  # stack traces, with the paths of the user's source

@@ -16,7 +16,7 @@ from secateur import distributed
 from secateur.data import Samples
 from secateur.engine.calibration import Calibration
 from secateur.engine.products import product
-from secateur.engine.statistics import Inflow, Inflows, watch
+from secateur.engine.statistics import Inflow, Inflows, require_finite, watch
 from secateur.graph import Graph, Group
 from secateur.progress import track
 
@@ -38,18 +38,16 @@ def damage_curves(
     terms = {inflow: _Terms.of(inflow, graph, turn) for inflow in inflows.values()}
     for inflow in inflows.values():
         inflow.lighten()
-    starts = torch.tensor(
-        [0, *(group.units[0] - 1 for group in graph.groups for _ in group.units)], device=device
-    )
+    sizes = [1, *(group.size for group in graph.groups)]
     total, seen = torch.zeros(len(turn), dtype=torch.float64, device=device), 0
     count = len(samples.spans(calibration.batch_size))
     for one in track(calibration.passes(samples), "Measuring damage", count):
         change = total.new_zeros(one.batch.size, len(turn))
         watch(one, inflows, partial(_add_change, change, terms))
-        running = change.cumsum(1)
-        total += (running - running[:, starts]).square().sum(0)
+        total += torch.cat([own.cumsum(1) for own in change.split(sizes, 1)], 1).square().sum(0)
         seen += one.batch.size
-    mean = distributed.total(total).cpu().numpy() / max(1, sum(distributed.gathered(seen)))
+    require_finite(distributed.total(total))
+    mean = total.cpu().numpy() / max(1, sum(distributed.gathered(seen)))
     return [np.append(0, mean[group.units]) for group in graph.groups]
 
 

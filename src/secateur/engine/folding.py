@@ -51,5 +51,9 @@ def _prediction(inflow: Inflow, kept: torch.Tensor) -> torch.Tensor:
     rows = inflow.covariance()[kept]
     mix = rows.new_empty(len(kept), len(rows))
     mix[kept] = torch.eye(len(rows), dtype=rows.dtype, device=rows.device)
-    mix[~kept] = torch.cholesky_solve(rows[:, ~kept], torch.linalg.cholesky(rows[:, kept])).T
+    factor = torch.linalg.cholesky(rows[:, kept])
+    weights = torch.cholesky_solve(rows[:, ~kept], factor)
+    # The ridge shrinks even a perfect prediction. A second solve undoes that where the data are clear.
+    ridge = (rows[:, kept].diagonal() - inflow.spread.diagonal()[kept].clamp(min=0))[:, None]
+    mix[~kept] = (weights + torch.cholesky_solve(ridge * weights, factor)).T
     return mix

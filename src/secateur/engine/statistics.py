@@ -11,6 +11,7 @@ from secateur import distributed
 from secateur.data import Samples
 from secateur.engine import heap
 from secateur.engine.calibration import Calibration, Pass
+from secateur.engine.gradients import DifferentiableRun
 from secateur.engine.products import add_lower_gram, mirrored
 from secateur.engine.weights import offsets
 from secateur.errors import SecateurError
@@ -84,8 +85,7 @@ class Inflow:
         self.mean = mean.float()
         self.spread = (distributed.total(raw) / max(self.rows, 1) - outer(mean, mean)).float()
         distributed.total(self.influence)
-        if not (self.spread.isfinite().all() and self.influence.isfinite().all()):
-            raise SecateurError("the model gives NaN or infinity on this data")
+        require_finite(self.spread, self.influence)
 
     def covariance(self) -> torch.Tensor:
         """`spread`, shrunk towards its diagonal as far as the rows are too few, so that it has an inverse."""
@@ -109,6 +109,11 @@ class Inflow:
 
 Inflows = dict[Hashable, Inflow]
 Watcher = Callable[[Inflow, torch.Tensor, torch.Tensor | None], None]
+
+
+def require_finite(*statistics: torch.Tensor) -> None:
+    if not all(x.isfinite().all() for x in statistics):
+        raise SecateurError("the model gives NaN or infinity on this data")
 
 
 def gather(calibration: Calibration, samples: Samples, *, gradients: bool) -> Inflows:
@@ -138,9 +143,9 @@ def watch(one: Pass, inflows: Inflows, watcher: Watcher, *, gradients: bool = Tr
         readers.setdefault(reader.op, []).append((inflows[key], reader))
     tape, judged = one.program.tape, _judged(one)
     anchor = torch.zeros((), requires_grad=True)
-    outputs = []
+    outputs, inner = [], judged - set(tape.outputs)
     with torch.set_grad_enabled(gradients):
-        run = Run(one.program, one.batch)
+        run = (DifferentiableRun if gradients else Run)(one.program, one.batch)
         for index, op in enumerate(tape.ops):
             own: dict[int, torch.Tensor] = {}
             for inflow, reader in readers.get(index, ()):
@@ -149,12 +154,12 @@ def watch(one: Pass, inflows: Inflows, watcher: Watcher, *, gradients: bool = Tr
                     own[value] = _Tap.apply(own.get(value, run[value]), anchor, partial(watcher, inflow))
                 else:
                     watcher(inflow, run[value], None)
-            outputs += [x.clone() for v, x in zip(op.outputs, run.step(own), strict=True) if v in judged]
-        if outputs := [output for output in outputs if output.requires_grad and output.numel()]:
+            outputs += [x.clone() for v, x in zip(op.outputs, run.step(own), strict=True) if v in inner]
+        outputs += [run[value] for value in sorted(judged - inner)]  # after any writes to them
+        outputs = [output for output in outputs if output.requires_grad and output.numel()]
+        if outputs and isinstance(run, DifferentiableRun):
             noise = torch.Generator(outputs[0].device).manual_seed(one.seed)
-            torch.autograd.backward(
-                outputs, [_direction(x.detach(), noise) for x in outputs], inputs=[anchor]
-            )
+            run.backward(outputs, [_direction(x.detach(), noise) for x in outputs], anchor)
 
 
 class _Tap(torch.autograd.Function):

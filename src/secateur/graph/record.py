@@ -23,7 +23,7 @@ from secateur.graph.tape import Call, Op, Ref, Tape, Value, execute, operator_na
 
 Swerve = tuple[int, Any] | None
 
-_OWN_FILES = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/")
+_OWN_FILES = tuple(f"{Path(file).parent.as_posix()}/" for file in (torch.__file__, __file__))
 _RANKINGS = {"topk", "sort", "max", "min"}
 _SIZED_BY_DATA = {"nonzero", "nonzero_numpy", "argwhere", "torchvision::nms", "_unique2"}
 
@@ -90,7 +90,6 @@ class _Recorder(TorchDispatchMode):
         self.running = ""
         self._script, self._swerve = script.ops if script else [], swerve
         self._numbers = WeakIdKeyDictionary()
-        self._base: dict[int, int] = {}
         self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
         self.tape.inputs = [self._add(tensor, live=True) for tensor in batch.inputs]
         for name, module in model.named_modules():
@@ -119,17 +118,17 @@ class _Recorder(TorchDispatchMode):
             self._numbers[result] = self.number(args[0])
             return result
         op = Op(func, {key: self._referred(given) for key, given in arguments.items()}, [], _caller())
-        live = any(self.tape.values[self._base.get(v, v)].live for v in op.inputs)
+        live = any(self.tape.values[self.tape.base_of(v)].live for v in op.inputs)
         if live and name in _RANKINGS and isinstance(result, tuple):
             indices = op.decision = self._decided(op, arguments, result[1])
             result = (picked(args[0], indices, op["dim"]), indices)
         elif live and not any(x.is_floating_point() or x.is_complex() for x in tensors_in(result)):
             result = op.decision = self._decided(op, arguments, result)
-        op.outputs = [self._add(tensor, live=live) for tensor in tensors_in(result)]
+        base = None
         if op.inputs and any(returned.alias_info for returned in func._schema.returns):
-            base = self._base.get(op.inputs[0], op.inputs[0])
-            self._base |= dict.fromkeys(op.outputs, base)
+            base = self.tape.base_of((op.written or op.inputs)[0])
             self.tape.values[base].live |= live  # a write through a view reaches the whole tensor
+        op.outputs = [self._add(tensor, live=live, base=base) for tensor in tensors_in(result)]
         if live and name in ("index", "masked_select"):
             self.tape.dynamic |= any(x.dtype == torch.bool for x in tensors_in(args[1]))
         self.tape.ops.append(op)
@@ -198,7 +197,7 @@ def _source(frames: Iterable[tuple[FrameType, int]]) -> str:
     """The innermost line of the model's own code, and the line within torch that it led to."""
     within = ""
     for frame, line in frames:
-        file = frame.f_code.co_filename
+        file = frame.f_code.co_filename.replace("\\", "/")
         place = f"{'/'.join(file.rsplit('/', 2)[-2:])}:{line}"
         if frame.f_code is Batch.run.__code__:
             break

@@ -27,6 +27,8 @@ class Value:
     """Set for a parameter or a buffer."""
     constant: torch.Tensor | None = None
     """Set for a tensor that is neither an input nor an operator's result."""
+    base: int | None = None
+    """Set for a view or an in-place result: the value whose memory it shares."""
 
     @property
     def is_float(self) -> bool:
@@ -58,6 +60,12 @@ class Op:
             item for given in self.arguments.values() for item in (given if type(given) is list else [given])
         )
         return [item.value for item in items if isinstance(item, Ref)]
+
+    @cached_property
+    def written(self) -> list[int]:
+        """The inputs that it overwrites."""
+        given = (self.arguments.get(arg.name) for arg in self.func._schema.arguments if arg.is_write)
+        return [item.value for item in given if isinstance(item, Ref)]
 
     def __getitem__(self, name: str) -> Any:
         """An argument, or its default. A tensor comes as the number of its value."""
@@ -109,6 +117,12 @@ class Tape:
 
     def is_used(self, value: int) -> bool:
         return bool(self.users.get(value)) or value in self.outputs
+
+    def base_of(self, value: int) -> int:
+        return value if (base := self.values[value].base) is None else base
+
+    def is_overwritten(self, value: int) -> bool:
+        return any(self.base_of(x) == self.base_of(value) for op in self.ops for x in op.written)
 
     @cached_property
     def maker(self) -> dict[int, int]:
