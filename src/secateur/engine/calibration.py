@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from secateur import distributed
 from secateur.data import Batch, Samples
 from secateur.graph import Graph
 from secateur.graph.modes import set_mode
@@ -18,8 +19,10 @@ from secateur.graph.surgery import copy_of
 from secateur.graph.tape import Tape
 
 # On a CPU, a tensor past the allocator's 32 MiB is mapped afresh each time, which costs more than the maths.
-_LARGEST_TENSOR = {"cpu": 30 << 20, "cuda": 512 << 20}
+_LARGEST_CPU_TENSOR = 30 << 20
 _LARGEST_BATCH = {"cpu": 64, "cuda": 256}
+_MOST_CUDA_BYTES = 3 << 30
+"""With this limit, the batches, and so the plan, depend on the free memory only when it is scarce."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,7 @@ class Calibration:
         tape, kind = self.graph.route.tape, self.device.type
         if tape.dynamic:  # such models loop over the batch
             return self.graph.batch_size
-        largest = max(4 * prod(value.shape) for value in tape.values if value.live) / self.graph.batch_size
-        fitting = int(_LARGEST_TENSOR.get(kind, 30 << 20) / largest)
+        fitting = min(distributed.gathered(samples_that_fit(self.graph, self.device)))
         # Small sets still need several batches, to hold some out and to share them between processes.
         size = max(
             1,
@@ -77,6 +79,17 @@ class Calibration:
         )
         same_way = self._program(self.samples.example(size).to(self.device)).tape.outline == tape.outline
         return size if same_way else self.graph.batch_size
+
+
+def samples_that_fit(graph: Graph, device: torch.device) -> int:
+    """In one forward and backward pass."""
+    values = (value for value in graph.route.tape.values if value.live and value.base is None)
+    sizes = [4 * prod(value.shape) / graph.batch_size for value in values]
+    if device.type != "cuda":
+        return int(_LARGEST_CPU_TENSOR / max(sizes))
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    # Backward may keep every activation. The rest is for gradients, statistics and cuDNN's workspace.
+    return int(min((torch.cuda.mem_get_info(device)[0] + cached) / 3, _MOST_CUDA_BYTES) / sum(sizes))
 
 
 def batch_signature(batch: Batch) -> Any:
