@@ -147,3 +147,31 @@ def test_training_on_few_samples_stays_only_if_it_helps(learning_rate, helps):
     assert trained.report["method"]["notes"]["training_kept"] == helps
     assert torch.equal(trained.model(data), repaired.model(data)) != helps
     assert (error(trained.model, model) < 0.95 * error(repaired.model, model)) == helps
+
+
+def test_losing_a_gated_block_is_not_priced_as_losing_its_gate():
+    class Gated(Residual):
+        def __init__(self):
+            super().__init__(1)
+            self.gate = nn.Sequential(
+                nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 4, 1), nn.ReLU(), nn.Conv2d(4, 8, 1)
+            )
+
+        def forward(self, x):
+            branch = self.body(x)
+            return x + branch * self.gate(branch).sigmoid()
+
+    job, _ = calibrated(nn.Sequential(nn.Conv2d(3, 8, 3), Gated(), nn.Conv2d(8, 4, 1)))
+    (block,) = find_blocks(job.model, job.graph, job.data.example())
+    assert job.graph.groups[block.last_group].name == "1.body.0"
+
+
+def test_samples_that_reach_a_layer_which_tracing_did_not_are_refused():
+    class BySize(nn.Sequential):
+        def forward(self, x):
+            return self[1 if x.shape[-1] == 8 else 2](self[0](x).relu())
+
+    job, calibration = calibrated(BySize(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 4, 1), nn.Conv2d(8, 4, 1)))
+    larger = prepare(job.model, torch.randn(128, 3, 9, 9), Auto(), device="cpu").data
+    with pytest.raises(secateur.SecateurError, match=r"only some samples reach 2\.bias"):
+        list(calibration.passes(larger))

@@ -76,6 +76,6 @@ def _runtime(timing: TimingOptions, model: nn.Module) -> Runtime | None:
     """None leaves the library free to time in PyTorch what ONNX cannot express."""
     if timing == TimingOptions():
         return None
-    device = Placement.of(model).device
-    name: Any = timing.runtime or ("onnxruntime" if device.type == "cpu" else "torch")
-    return Runtime(name, "cpu" if name == "onnxruntime" else device, timing.batch_size, timing.threads)
+    name: Any = timing.runtime or Runtime.name
+    device = Placement.of(model).device if name == "torch" else Runtime.device
+    return Runtime(name, device, timing.batch_size, timing.threads)

@@ -76,12 +76,28 @@ def _processes(device: str | None) -> Iterator[None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         yield
         return
-    on_gpu = device != "cpu" and torch.cuda.is_available()
+    on_gpu = (device or "auto").startswith(("auto", "cuda")) and torch.cuda.is_available()
     if on_gpu:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(_own_gpu(device))
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
     yield
     distributed.leave()
+
+
+def _own_gpu(device: str | None) -> int:
+    processes, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    named = (device or "").partition(":")[2]
+    if named and processes > 1:
+        raise SecateurError(
+            f"--device {device} would put {processes} processes on one GPU; give --device cuda"
+        )
+    if processes > gpus:
+        raise SecateurError(
+            f"{processes} processes cannot share {gpus} GPU(s); start fewer, or give --device cpu"
+        )
+    if named and not (named.isdecimal() and int(named) < gpus):
+        raise SecateurError(f"cannot use the device {device}: there are {gpus} GPU(s)")
+    return int(named or os.environ.get("LOCAL_RANK", 0))
 
 
 class _Warnings(logging.Handler):

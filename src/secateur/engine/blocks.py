@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 from torch import nn
@@ -34,7 +35,10 @@ def find_blocks(model: nn.Module, graph: Graph, example: Batch) -> list[Block]:
         holds_another = any(block.call.ops.start in call.ops for block in blocks)
         if uses[call.module] > 1 or holds_another or not _is_residual(route.tape, call):
             continue
-        if (last := next((x for x in reversed(route.layers) if x.op in call.ops), None)) is None:
+        # A squeeze-and-excite gate may come last, but the block's signal does not pass through its layers.
+        size = prod(route.tape.values[call.inputs[0]].shape)
+        own = (x for x in reversed(route.layers) if x.op in call.ops)
+        if not (last := next((x for x in own if _output_size(route.tape, x.op) == size), None)):
             continue
         inner = np.setdiff1d(graph.owners[last.inputs], [-1, *graph.owners[last.outputs]])
         if len(inner) == 1:
@@ -52,6 +56,10 @@ def bypassed(tape: Tape, blocks: Sequence[Block]) -> Tape:
         for index in call.ops:
             ops[index] = Op(aten.alias.default, {"self": Ref(call.inputs[0])}, [call.output], call.module)
     return replace(tape, ops=ops)
+
+
+def _output_size(tape: Tape, op: int) -> int:
+    return prod(tape.values[tape.ops[op].outputs[0]].shape)
 
 
 def _is_residual(tape: Tape, call: Call) -> bool:

@@ -10,6 +10,7 @@ from torch import nn
 
 from secateur import distributed
 from secateur.data import Batch, Samples
+from secateur.errors import SecateurError
 from secateur.graph import Graph
 from secateur.graph.modes import set_mode
 from secateur.graph.parts import Reader, Route
@@ -46,6 +47,7 @@ class Calibration:
         self.original, self.graph, self.samples = model, graph, samples
         self.model = for_replay(copy_of(model))
         self.device = next(model.parameters()).device
+        self._unreached = dict(model.named_parameters()).keys() - graph.tensors.keys()
         self._programs: dict[Any, Program] = {}
         self.batch_size = self._batch_size()
 
@@ -54,6 +56,11 @@ class Calibration:
         for span in samples.spans(self.batch_size):
             batch = samples.fetch(span).to(self.device)
             program = self._program(batch)
+            if unknown := {x.name for x in program.tape.values if x.name} & self._unreached:
+                raise SecateurError(
+                    f"only some samples reach {min(unknown)}, so no cut can be proved to suit it; "
+                    "prune the model's branches separately"
+                )
             for route in self.graph.routes:
                 if route.tape.outline == program.tape.outline and not program.tape.failure:
                     number = span.start // (span.stop - span.start)

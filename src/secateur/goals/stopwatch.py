@@ -24,9 +24,8 @@ class Timing:
 
 class Stopwatch:
     def __init__(self, job: Job, runtime: Runtime | None) -> None:
-        device = next(job.model.parameters()).device
         self._is_default = runtime is None
-        self._runtime = runtime or Runtime("onnxruntime" if device.type == "cpu" else "torch", device)
+        self._runtime = runtime or Runtime()
         self._model, self.example = job.model, job.data.example()
 
     @property

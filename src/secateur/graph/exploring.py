@@ -32,7 +32,10 @@ def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
     if unseen & _weights(training) or not training.failure:
         others.append(training)
     if unseen := unseen - _weights(training):
-        log.warning("no pass reaches %s; any layer that is not reached keeps its size", min(unseen))
+        log.warning(
+            "no pass reaches %s, so it keeps its size; if you use it, `ignore` the layers that feed it",
+            min(unseen),
+        )
     return served, others
 
 
