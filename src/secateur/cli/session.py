@@ -97,7 +97,7 @@ def _own_gpu(device: str | None) -> int:
         )
     if named and not (named.isdecimal() and int(named) < gpus):
         raise SecateurError(f"cannot use the device {device}: there are {gpus} GPU(s)")
-    return int(named or os.environ.get("LOCAL_RANK", 0))
+    return int(named or os.environ.get("LOCAL_RANK", "0"))
 
 
 class _Warnings(logging.Handler):

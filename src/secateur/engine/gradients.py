@@ -43,7 +43,7 @@ class DifferentiableRun(Run):
             if "out" in op.arguments:
                 inputs = {name: given for name, given in op.arguments.items() if name != "out"}
                 pure = Op(op.func.overloadpacket, inputs, op.outputs, op.source)
-                return [self[op["out"]].copy_(*super().evaluate(pure, instead))]
+                return [self[op["out"]].copy_(super().evaluate(pure, instead)[0])]
             results = super().evaluate(op, instead)
         if len(results) > 1 and op.func.is_view and self.program.tape.is_overwritten(op.inputs[0]):
             # Autograd lets nothing be written through views that were made together.
