@@ -21,7 +21,7 @@ def commands(nets, own, colours, quickly):
     return {
         "train": ["train", f"{nets}:Net", *common],
         "auto": ["prune", *own, *quickly, *common],
-        "adaptive": ["prune", *own, *quickly, *common, "--method", "adaptive"],
+        "adaptive": ["prune", *own, *quickly, *common, "--method", "adaptive", "--set", "repair=false"],
     }
 
 

@@ -83,7 +83,19 @@ def test_two_processes_evaluate_as_one(secateur, nets, colours):
 
 
 def test_adaptive_trains_across_processes_after_each_cut(secateur, own, colours, quickly):
-    flags = ["--method", "adaptive", "--epochs", 1, "--device", "cpu", "--out", "two", "--json"]
+    flags = [
+        "--method",
+        "adaptive",
+        "--set",
+        "repair=false",
+        "--epochs",
+        1,
+        "--device",
+        "cpu",
+        "--out",
+        "two",
+        "--json",
+    ]
     report = torchrun("prune", *own, "--data", colours, *quickly, *flags)
     assert sum(step["accepted"] for step in report["method"]["notes"]["steps"]) > 1
     saved = secateur("eval", "two", *own[1:], "--data", colours, "--json").json

@@ -56,6 +56,7 @@ def labelled(count=32, seed=0):
 
 def quick_methods(**shared):
     return [
+        Adaptive(step=0.4, least_step=0.2, tolerance=0.2, **shared),
         Adaptive(step=0.4, least_step=0.2, tolerance=0.2, compensation_steps=1, **shared),
         Rank(samples=8, **shared),
         Cluster(layer_steps=1, **shared),

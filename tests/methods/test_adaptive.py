@@ -1,15 +1,20 @@
 """A scripted evaluator drives `adaptive` through each of its branches."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 
 from methods.nets import chain, job_and_target, labelled, pruned_to, same_weights
 from secateur import SecateurError
+from secateur.cli.settings import configured
 from secateur.engine.allocation import Target
 from secateur.methods import Adaptive
 from secateur.train import Checkpoints
+from secateur.train.step import Stepper
+
+Published = partial(Adaptive, repair=False, compensation_steps=0)
 
 
 class Script:
@@ -36,7 +41,7 @@ def path(pruned):
 
 def test_accepts_shrinks_moves_on_and_stops_at_the_target():
     script = Script(90, 89.9, 89.7, 89.85, 80, 80, 89.8, 89.8)
-    method = Adaptive(step=0.2, least_step=0.05, compensation_steps=0)
+    method = Published(step=0.2, least_step=0.05)
     pruned, kept = pruned_to(graded(20, 20), labelled(), method, 29, evaluate=script)
     assert path(pruned) == [
         ("0.0", 4, True),  # exactly the tolerance
@@ -53,7 +58,7 @@ def test_accepts_shrinks_moves_on_and_stops_at_the_target():
 
 def test_a_rejected_step_leaves_no_trace():
     model, script = graded(10, 10), Script(90, 0, 90)
-    method = Adaptive(least_step=0.1, compensation_steps=3, learning_rate=0.1)
+    method = Published(least_step=0.1, compensation_steps=3, learning_rate=0.1)
     job, target = job_and_target(model, labelled(), method, 19, evaluate=script)
     starts = []
 
@@ -65,25 +70,76 @@ def test_a_rejected_step_leaves_no_trace():
     pruned = Watched(**vars(method)).study(job)(target, Checkpoints())
     assert path(pruned) == [("0.0", 1, False), ("1.0", 1, True)]
     assert not torch.equal(script.seen[1][-1][-1].weight, model[-1][-1].weight)  # the trial did train
-    assert same_weights(starts[1], model)
+    assert same_weights(starts[-1], model)
     assert same_weights(pruned.model, script.seen[2])
 
 
-def test_a_fruitless_sweep_widens_the_tolerance_and_says_so():
-    method = Adaptive(least_step=0.1, compensation_steps=0)
-    pruned, _ = pruned_to(graded(10, 10), labelled(), method, 19, evaluate=Script(90, 89, 89.85, 89, 89.85))
-    assert [step["accepted"] for step in pruned.notes["steps"]] == [False, False, False, True]
-    assert pruned.notes["relaxations"] == [{"after_sweep": 1, "setting": "tolerance", "value": 0.2}]
+def test_the_tolerance_widens_for_the_cheapest_step_alone():
+    script = Script(90, 89, 89.7, 89.7, 89.5, 89.5)
+    pruned, _ = pruned_to(graded(20, 20), labelled(), Published(step=0.05), 38, evaluate=script)
+    assert path(pruned) == [
+        ("0.0", 1, False),  # known to fail, so not tried again
+        ("1.0", 1, False),
+        ("1.0", 1, True),
+        ("1.0", 1, False),  # less than the step before it lost, but more than the tolerance
+        ("1.0", 1, True),
+    ]
+    assert pruned.notes["relaxations"] == [
+        {"step": 3, "setting": "tolerance", "value": pytest.approx(0.3)},
+        {"step": 5, "setting": "tolerance", "value": pytest.approx(0.2)},
+    ]
 
 
-def test_only_channels_under_the_score_limit_go():
-    method = Adaptive(step=0.5, score_limit=0.25, compensation_steps=0)
-    pruned, _ = pruned_to(graded(11), labelled(), method, 6, evaluate=lambda _: 90)
-    assert path(pruned) == [("0.0", 3, True), ("0.0", 2, True)]  # 0, 0.1 and 0.2; then 0 and 1/7
+def test_rejected_layers_are_tried_again_once_the_model_has_shrunk():
+    script = Script(90, 80, 90, 90, 90, 80, 90)
+    pruned, _ = pruned_to(graded(10, 10), labelled(), Published(), 16, evaluate=script)
+    assert [(x["sweep"], x["group"]) for x in pruned.notes["steps"]] == [
+        (1, "0.0"),
+        *[(1, "1.0")] * 4,
+        (2, "0.0"),
+    ]
+    assert pruned.notes["relaxations"] == []
 
 
-def test_a_deeper_target_carries_on_and_ends_as_a_fresh_search_would():
-    method, calls = Adaptive(step=0.25, compensation_steps=1), []
+@pytest.mark.parametrize(("channels", "widths", "limits"), [(17, [8, 9], []), (13, [6, 7], [0.5])])
+def test_the_score_limit_binds_unless_the_budget_is_out_of_its_reach(channels, widths, limits):
+    method = Adaptive(score_limit=0.25)  # the scores are 0, 0.1, 0.2 and so on
+    model = graded(11, 11)
+    model[0][0].weight.data[5] *= 1.01
+    pruned, kept = pruned_to(model, labelled(), method, channels, evaluate=lambda _: 90)
+    assert list(map(len, kept)) == widths
+    assert [x["value"] for x in pruned.notes["relaxations"]] == limits
+
+
+@pytest.mark.parametrize("repair", [False, True])
+def test_a_preset_rate_stands_and_the_search_does_the_rest(repair):
+    method = configured(Published(repair=repair), ["rates=0.0:0.2, 2.0:0"], "adaptive")
+    pruned, kept = pruned_to(graded(10, 10, 10), labelled(), method, 23, evaluate=lambda _: 90)
+    assert list(map(len, kept)) == [8, 5, 10]
+    assert {step["group"] for step in pruned.notes["steps"]} == {"1.0"}
+    with pytest.raises(SecateurError, match="with adaptive's `rates`, the smallest model has 20"):
+        pruned_to(graded(10, 10, 10), labelled(), method, 19)
+    with pytest.raises(SecateurError, match=r"rates names '2\.0'; the layers are 0\.0"):
+        pruned_to(graded(10), labelled(), method, 5)
+
+
+def test_published_compensation_has_a_constant_rate_and_leaves_the_statistics(monkeypatch):
+    rates, step, model = [], Stepper.__call__, graded(10)
+
+    def watched(self, *arguments):
+        loss = step(self, *arguments)
+        rates.append(self.optimiser.param_groups[0]["lr"])
+        return loss
+
+    monkeypatch.setattr(Stepper, "__call__", watched)
+    pruned, (kept,) = pruned_to(model, labelled(), Adaptive(repair=False), 9, evaluate=lambda _: 90)
+    assert rates == [0.001] * 20
+    assert torch.equal(pruned.model[0][1].running_mean, model[0][1].running_mean[kept])
+
+
+@pytest.mark.parametrize("repair", [False, True])
+def test_a_deeper_target_carries_on_and_ends_as_a_fresh_search_would(repair):
+    method, calls = Adaptive(step=0.25, score_limit=1, repair=repair), []
     job, loose = job_and_target(
         chain(8, 8), labelled(), method, 9, epochs=1, evaluate=lambda m: not calls.append(m)
     )
@@ -94,11 +150,11 @@ def test_a_deeper_target_carries_on_and_ends_as_a_fresh_search_would():
     fresh = method.study(job)(deep, Checkpoints())
     assert same_weights(carried_on.model, fresh.model)
     assert carried_on.notes["steps"] == fresh.notes["steps"]
-    assert trials < len(fresh.notes["steps"])
+    assert trials < len(calls) - trials
 
 
 def test_another_rounding_starts_afresh():
-    method = Adaptive(step=0.05, least_step=0.05, tolerance=1, compensation_steps=0)
+    method = Adaptive(step=0.05, least_step=0.05, tolerance=1)
     job, plain = job_and_target(chain(12, 12), labelled(), method, 13, epochs=0)
     prune = method.study(job)
     prune(Target(job.graph, plain.cost, 13, 4, graded=True), Checkpoints())

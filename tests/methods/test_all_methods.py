@@ -68,6 +68,18 @@ def test_repair_brings_the_output_nearer():
     assert torch.dist(repaired(images), model(images)) < 0.5 * torch.dist(plain(images), model(images))
 
 
+@every_method
+def test_training_on_few_labelled_samples_never_spoils_a_repair(method):
+    model, method, data = chain(8, 8), replace(method, repair=True), labelled()
+    harsh = Training(2, learning_rate=300, tolerance=1e9)
+    pruned, _ = pruned_to(model, data, method, 12, epochs=None, training=harsh)
+    assert pruned.notes["training_kept"] is False
+
+
+def test_only_the_baselines_leave_the_repair_out():
+    assert {method.name for method in quick_methods() if not method.repair} == {"l1", "fpgm"}
+
+
 class Killed(Exception):
     pass
 
@@ -104,7 +116,7 @@ def _as_one_rank(rank, folder):
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(0)
     model = chain(8, 8)
-    results = {m.name: pruned_to(model, labelled(), m, 10, epochs=1) for m in quick_methods()}
+    results = {repr(m): pruned_to(model, labelled(), m, 10, epochs=1) for m in quick_methods()}
     torch.save(
         {name: (x.model.state_dict(), kept) for name, (x, kept) in results.items()}, folder / f"{rank}.pt"
     )
@@ -115,7 +127,7 @@ def test_two_processes_agree(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     mp.spawn(_as_one_rank, (tmp_path,), 2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-    assert len(first) == 7
+    assert len(first) == 8
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
@@ -137,7 +149,7 @@ def test_training_distils_where_there_are_no_labels():
     pruned, _ = pruned_to(
         chain(8), labelled()[0], Cluster(layer_steps=2), 4, epochs=None, training=Training(2)
     )
-    assert (pruned.notes["search_images"], pruned.notes["training"]["steps"]) == (64, 2)
+    assert (pruned.notes["search_images"], pruned.notes["training"]["steps"]) == (56, 2)
 
 
 @pytest.mark.parametrize(
@@ -146,6 +158,7 @@ def test_training_distils_where_there_are_no_labels():
         (Adaptive, "step", 0),
         (Adaptive, "tolerance", float("nan")),
         (Adaptive, "compensation_steps", 1.5),
+        (Adaptive, "rates", {"0.0": 1}),
         (Rank, "samples", 0),
         (Cluster, "learning_rate", 0),
         (Slimming, "rounds", 0),

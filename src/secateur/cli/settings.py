@@ -63,6 +63,9 @@ def _parsed(text: str, kind: Any) -> Any:
         return {str(choice): choice for choice in parts}[text]
     if origin in (tuple, list):
         return origin(_parsed(item.strip(), parts[0]) for item in text.split(","))
+    if origin is dict:
+        pairs = (item.rpartition(":") for item in text.split(","))
+        return {key.strip(): _parsed(value, parts[1]) for key, _, value in pairs}
     if kind not in (bool, int, float, str):
         raise ValueError(kind)
     return _TRUTH[text.lower()] if kind is bool else kind(text)

@@ -1,13 +1,10 @@
 """`auto`: least-squares selection, widths from measured damage, and closed-form repair."""
 
-import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import nn
 
-from secateur.data import Samples
 from secateur.engine.allocation import Front, Target
 from secateur.engine.blocks import Block
 from secateur.engine.calibration import Calibration
@@ -16,17 +13,11 @@ from secateur.engine.repair import cut_and_repair
 from secateur.engine.statistics import gather
 from secateur.engine.surgeon import removal_orders
 from secateur.errors import SecateurError
-from secateur.graph.surgery import copy_of, with_weights_of
 from secateur.methods.base import CALIBRATION_SAMPLES, Job, Method, Pruned, Pruner
-from secateur.train import Checkpoints, Teacher
-from secateur.train.distillation import distance
-from secateur.train.settings import FEW_SAMPLES
-
-log = logging.getLogger(__name__)
+from secateur.train import Checkpoints
 
 _FOR_STATISTICS = 384
 _FOR_DAMAGE = 192
-_FOR_JUDGING = 64
 _CURVE_POINTS = 33
 
 
@@ -43,16 +34,12 @@ class Auto(Method):
             raise SecateurError(f"auto: samples must be at least 1, not {self.samples}")
 
     def study(self, job: Job) -> Pruner:
-        # A short run on few samples can undo a good repair, so it must prove itself on some that neither saw.
-        count = min(_FOR_JUDGING, len(job.data) // 8)
-        if job.trains and count and len(job.data) < FEW_SAMPLES and job.loss is None:
-            return _Study(replace(job, data=job.data[:-count]), self.samples, unseen=job.data[-count:])
         return _Study(job, self.samples)
 
 
 class _Study:
-    def __init__(self, job: Job, most_samples: int, unseen: Samples | None = None) -> None:
-        self.job, self.unseen, samples = job, unseen, job.data[:most_samples]
+    def __init__(self, job: Job, most_samples: int) -> None:
+        self.job, samples = job, job.fitted[:most_samples]
         self.calibration = Calibration(job.model, job.graph, samples)
         held_out = min(_FOR_DAMAGE, -(-len(samples) // 3))
         fitted = samples[: max(1, min(_FOR_STATISTICS, len(samples) - held_out))]
@@ -77,19 +64,8 @@ class _Study:
             "calibration_samples": len(self.calibration.samples),
             "damage": _curves(self.job, self.damage),
         }
-        notes |= self._distil(model, self.job.teacher(plan), checkpoints)
+        notes |= self.job.train_finally(model, checkpoints, self.job.teacher(plan))
         return Pruned(model, plan, notes, [block.name for block in blocks])
-
-    def _distil(self, model: nn.Module, teacher: Teacher, checkpoints: Checkpoints) -> dict[str, Any]:
-        if self.unseen is None:
-            return self.job.train_finally(model, checkpoints, teacher)
-        repaired = copy_of(model)
-        notes = self.job.train_finally(model, checkpoints, teacher)
-        helped = distance(model, teacher.model, self.unseen) < distance(repaired, teacher.model, self.unseen)
-        if not helped:
-            log.warning("training took the model further from the original, so it is undone")
-            with_weights_of(repaired, model)
-        return notes | {"training_kept": helped}
 
 
 def _curves(job: Job, damage: list[np.ndarray]) -> dict[str, Any]:

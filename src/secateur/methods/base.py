@@ -1,5 +1,6 @@
 """What a method is given, and what it gives back."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,11 +13,16 @@ from secateur.data import Batch, Samples
 from secateur.engine.allocation import Target
 from secateur.engine.blocks import Block
 from secateur.graph import Graph, Plan
-from secateur.graph.surgery import copy_of
+from secateur.graph.surgery import copy_of, with_weights_of
 from secateur.train import Checkpoints, Teacher, Training, evaluate, fit
+from secateur.train.distillation import distance
 from secateur.train.objective import Loss
+from secateur.train.settings import FEW_SAMPLES
+
+log = logging.getLogger(__name__)
 
 CALIBRATION_SAMPLES = 1024
+_FOR_JUDGING = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +42,18 @@ class Job:
 
     @property
     def calibration(self) -> Samples:
-        return self.data[:CALIBRATION_SAMPLES]
+        return self.fitted[:CALIBRATION_SAMPLES]
+
+    @property
+    def has_few_samples(self) -> bool:
+        """Too few to fine-tune a repaired model on their labels, and no loss of the user's to do it by."""
+        return len(self.data) < FEW_SAMPLES and self.loss is None
+
+    @property
+    def fitted(self) -> Samples:
+        """What a repair and a distillation may see. On few samples, the rest are left to judge them by."""
+        judging = min(_FOR_JUDGING, len(self.data) // 8) if self.trains and self.has_few_samples else 0
+        return self.data[: len(self.data) - judging]
 
     @property
     def example(self) -> Batch:
@@ -60,12 +77,20 @@ class Job:
     def train_finally(
         self, model: nn.Module, checkpoints: Checkpoints, teacher: Teacher | None
     ) -> dict[str, Any]:
-        """Train `model` in place, and give the notes on it."""
+        """Train `model` in place, and give the notes on it. Distillation that does harm is undone."""
         if not self.trains:
             return {}
+        samples = self.data if teacher is None else self.fitted
+        unseen = self.data[len(samples) :]
+        before = copy_of(model) if len(unseen) else None
         options: dict[str, Any] = {"teacher": teacher, "loss": self.loss, "seed": self.seed}
-        history = fit(model, self.data, self.training, **options, checkpoints=checkpoints / "final")
-        return {"training": history.to_json()}
+        history = fit(model, samples, self.training, **options, checkpoints=checkpoints / "final")
+        if before is None:
+            return {"training": history.to_json()}
+        if not (helped := distance(model, self.model, unseen) < distance(before, self.model, unseen)):
+            log.warning("training took the model further from the original, so it is undone")
+            with_weights_of(before, model)
+        return {"training": history.to_json(), "training_kept": helped}
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,11 @@ from secateur.methods.recipe import Recipe, Stage, keeping_best
 from secateur.train import Checkpoints
 
 
+@dataclass(frozen=True, kw_only=True)
 class _Uniform(Recipe):
     default_epochs: ClassVar[float] = 5
+
+    repair: bool = False
 
     @abstractmethod
     def importance(self, job: Job, group: Group) -> np.ndarray: ...

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -18,7 +18,11 @@ from secateur.methods.base import Job, Method, Pruned
 from secateur.train import Checkpoints, History, Teacher, Training, fit
 from secateur.train.labels import class_labels
 
-_KINDS = {bool: "true or false", int: "a whole number of 0 or more", float: "a number of 0 or more"}
+_KINDS: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number of 0 or more",
+    float: "a number of 0 or more",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,16 +61,17 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe(Method):
-    repair: bool = False
+    repair: bool = True
     """After each cut, refit the remaining weights by least squares."""
-    distil: bool = False
-    """Learn from the original model as well as from the labels. Without labels, this is always so."""
+    distil: bool | None = None
+    """Learn from the original model. The default after a repair on few samples, and without labels."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, kind = getattr(self, field.name), type(field.default)
-            fits = type(value) in (kind, int if kind is float else kind) and 0 <= value < math.inf
-            self.require(field.name, fits, _KINDS[kind])
+            value, (kind, *_) = getattr(self, field.name), get_args(field.type) or [field.type]
+            if kind in _KINDS and (value is not None or field.default is not None):
+                fits = type(value) in (kind, int if kind is float else kind) and 0 <= value < math.inf
+                self.require(field.name, fits, _KINDS[kind])
 
     def require(self, setting: str, holds: bool, wanted: str) -> None:
         if not holds:
@@ -74,7 +79,7 @@ class Recipe(Method):
 
     def cut(self, job: Job, stage: Stage, plan: Plan) -> Stage:
         """A new stage, with a model of its own. `plan` is in terms of the stage's graph."""
-        if self.repair:
+        if self.repair and not stage.graph.survivors(plan).all():
             model = cut_and_repair(Calibration(stage.model, stage.graph, job.calibration), plan)
         else:
             model = apply_cut(stage.model, stage.graph.cut(plan))
@@ -82,7 +87,8 @@ class Recipe(Method):
         return Stage(model, stage.graph.after(plan), kept)
 
     def teacher(self, job: Job, stage: Stage) -> Teacher | None:
-        return job.teacher(stage.plan(job)) if self.distil or not is_supervised(job) else None
+        wanted = self.repair and job.has_few_samples if self.distil is None else self.distil
+        return job.teacher(stage.plan(job)) if wanted or not is_supervised(job) else None
 
     def train(
         self,
@@ -93,10 +99,10 @@ class Recipe(Method):
         turn: int = 0,
     ) -> History:
         """Train the stage's model before the final training. Each `turn` draws other batches."""
-        options: dict[str, Any] = {"teacher": self.teacher(job, stage), "loss": job.loss}
-        return fit(
-            stage.model, job.data, settings, **options, seed=job.seed + 1 + turn, checkpoints=checkpoints
-        )
+        teacher = self.teacher(job, stage)
+        options: dict[str, Any] = {"teacher": teacher, "loss": job.loss, "seed": job.seed + 1 + turn}
+        samples = job.data if teacher is None else job.fitted
+        return fit(stage.model, samples, settings, **options, checkpoints=checkpoints)
 
     def finish(self, job: Job, stage: Stage, checkpoints: Checkpoints, notes: Mapping[str, Any]) -> Pruned:
         """Give the stage's own model its final training."""

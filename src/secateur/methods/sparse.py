@@ -37,4 +37,5 @@ class SparseRecipe(Recipe):
             job.training, epochs=self.sparse_epochs, steps=None, sparsity=self.sparsity, until_converged=True
         )
         sparse = copy_of(model)
-        return sparse, self.train(job, Stage.whole(job, sparse), settings, checkpoints, turn)
+        by_labels = replace(self, distil=bool(self.distil))
+        return sparse, by_labels.train(job, Stage.whole(job, sparse), settings, checkpoints, turn)

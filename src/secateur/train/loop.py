@@ -77,7 +77,8 @@ def _run(
         losses, done, started = saved["losses"].to(device), saved["done"], started - saved["seconds"]
     for step in track(range(done, schedule.steps), "Training"):
         schedule.reseed(step, device)
-        loss = stepper(schedule.samples.fetch(schedule.positions(step)), schedule.rate(step))
+        rate = 1.0 if settings.constant_rate else schedule.rate(step)
+        loss = stepper(schedule.samples.fetch(schedule.positions(step)), rate)
         losses[step], done = distributed.total(loss) / distributed.world_size(), step + 1
         if done % _STEPS_BETWEEN_CHECKS == 0:
             _check_finite(losses)

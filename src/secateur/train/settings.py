@@ -20,6 +20,8 @@ class Training:
     """The weights are random, so the default learning rate is higher."""
     learning_rate: float | None = None
     """The peak, between a linear warm-up and a cosine decay."""
+    constant_rate: bool = False
+    """No warm-up and no decay."""
     batch_size: int | None = None
     """Over all processes."""
     optimiser: Literal["sgd", "adamw", "muon"] | None = None

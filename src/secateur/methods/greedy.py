@@ -1,0 +1,185 @@
+"""`adaptive`'s search: sweep the layers, and keep each step that loses no more than the tolerance."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from secateur.engine.allocation import Target
+from secateur.engine.trials import Compensator
+from secateur.graph import Group, Plan
+from secateur.graph.surgery import copy_of
+from secateur.methods.base import Job
+from secateur.methods.recipe import Recipe, Stage, briefly, keeping_best
+from secateur.methods.scoring import ROUNDING, Scorer
+from secateur.progress import track
+from secateur.train import Checkpoints
+
+_SWEEP_SHARE = 0.15
+"""A sweep goes on, by its cheapest steps, until it has removed this share of the original cost."""
+_WORTH_RETRYING = 2
+"""Times the cheapest rejected step's price. A dearer step could pass only by luck."""
+_FOR_STATISTICS = 512
+
+
+@dataclass(frozen=True)
+class Rules:
+    step: float
+    least_step: float
+    tolerance: float
+    """In points."""
+    compensation_steps: int
+    learning_rate: float
+
+
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """A trial cuts a copy, so to reject it is to keep what is here."""
+
+    base: Stage
+    """The model that trials cut: as the sweep began, or as the last accepted trial trained it."""
+    widths: list[int]
+    sweep: int
+    sweep_cost: float
+    shares: dict[int, float] = field(default_factory=dict)
+    """The step of each layer that has had it halved."""
+    prices: dict[int, float] = field(default_factory=dict)
+    """The harm for each unit of cost saved, in each layer whose smallest step was rejected."""
+    images: int = 0
+    steps: list[dict[str, Any]] = field(default_factory=list)
+    relaxations: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Search:
+    waypoint: Progress
+    """The last progress that owed nothing to the target."""
+
+    def __init__(
+        self,
+        method: Recipe,
+        rules: Rules,
+        job: Job,
+        scores: dict[Group, np.ndarray],
+        options: list[list[int]],
+        target: Target,
+    ) -> None:
+        self.method, self.rules, self.job = method, rules, job
+        self.scores, self.options, self.target = scores, options, target
+        self._folds = method.repair and not rules.compensation_steps
+        self._target_mattered = False
+
+    def run(self, start: Progress | None, checkpoints: Checkpoints) -> tuple[Stage, Progress]:
+        """A stage with a model of its own, and the way to it."""
+        widths = [widths[0] for widths in self.options]
+        self.waypoint = now = start or Progress(self._afresh(widths), widths, 1, self._cost(widths))
+        if saved := checkpoints.load():
+            now = Progress(**saved | {"base": Stage.restored(self.job, saved["base"])})
+            self._target_mattered = True
+        self._begin(now)
+        for milestone in track(
+            np.linspace(self._cost(now.widths), self.target.limit, 100), "Searching rates"
+        ):
+            while self._cost(now.widths) > milestone and not self._is_met(now.widths):
+                layer = self._next_layer(now)
+                now = self._next_sweep(now) if layer is None else self._trial(now, layer)
+                if not self._target_mattered:
+                    self.waypoint = now
+                if checkpoints.due or self._is_met(now.widths):
+                    checkpoints.save(vars(now) | {"base": now.base.state()})
+        stage = self._afresh(now.widths) if self._folds else replace(now.base, model=copy_of(now.base.model))
+        return stage, now
+
+    def _afresh(self, widths: list[int]) -> Stage:
+        """One repair of the whole cut, against the original, also mends what the trials' folds left."""
+        return self.method.cut(self.job, Stage.whole(self.job), keeping_best(self.scores, np.array(widths)))
+
+    def _begin(self, now: Progress) -> None:
+        model = now.base.model
+        if self._folds:
+            self._compensated = Compensator(model, now.base.graph, self.job.calibration[:_FOR_STATISTICS])
+            model = self._compensated(self._plan(now.base, now.widths))
+        self._scorer = Scorer(self.job, now.base.model if self._folds else self.job.model)
+        self._current = self._scorer(model)
+
+    def _next_sweep(self, now: Progress) -> Progress:
+        near = _WORTH_RETRYING * min(now.prices.values())
+        prices = {layer: price for layer, price in now.prices.items() if price > near}
+        now = replace(now, sweep=now.sweep + 1, sweep_cost=self._cost(now.widths), prices=prices)
+        if self._folds:
+            self._begin(now := replace(now, base=self._afresh(now.widths)))
+        return now
+
+    def _next_layer(self, now: Progress) -> int | None:
+        """The first that is not known to fail, else the cheapest. None ends the sweep."""
+        slopes = self.target.cost.slopes(np.array(now.widths))
+        layers = [i for i, widths in enumerate(self.options) if widths[-1] < now.widths[i] and slopes[i] > 0]
+        if untried := [layer for layer in layers if layer not in now.prices]:
+            return untried[0]
+        if now.sweep_cost - self._cost(now.widths) >= _SWEEP_SHARE * self.target.cost.whole:
+            return None
+        return min(layers, key=now.prices.__getitem__)
+
+    def _trial(self, now: Progress, layer: int) -> Progress:
+        rules, group, widened = self.rules, self.job.graph.groups[layer], layer in now.prices
+        share = now.shares.get(layer, rules.step)
+        widths = self._stepped(now, layer, share)
+        plan, base, images = self._plan(now.base, widths), now.base, 0
+        if self._folds:
+            model = self._compensated(plan)
+        else:
+            base = self.method.cut(self.job, base, plan)
+            # With batch statistics, the drop would be mostly their drift and not the cut's.
+            settings = briefly(self.job, rules.compensation_steps, rules.learning_rate)
+            settings = replace(settings, keep_statistics=True, constant_rate=True)
+            model, images = (
+                base.model,
+                self.method.train(self.job, base, settings, turn=len(now.steps)).images,
+            )
+        trial = self._scorer(model, self._current, math.inf if widened else rules.tolerance)
+        drop = self._current.score - trial.score
+        within = drop <= rules.tolerance + ROUNDING
+        record = {
+            "sweep": now.sweep,
+            "group": group.name,
+            "removed": now.widths[layer] - widths[layer],
+            "width": widths[layer],
+            "score": trial.score,
+            "drop": drop,
+            "accepted": within or widened,
+        }
+        now = replace(now, steps=[*now.steps, record], images=now.images + images)
+        if widened and not within:
+            relaxation = {"step": len(now.steps), "setting": "tolerance", "value": drop}
+            now = replace(now, relaxations=[*now.relaxations, relaxation])
+        if within or widened:
+            self._current = trial
+            prices = {other: price for other, price in now.prices.items() if other != layer}
+            return replace(now, base=base, widths=widths, prices=prices)
+        while (share := share / 2) >= rules.least_step - ROUNDING:  # until the step is really a smaller one
+            if self._stepped(now, layer, share) != widths:
+                return replace(now, shares=now.shares | {layer: share})
+        price = trial.harm / max(self._cost(now.widths) - self._cost(widths), ROUNDING)
+        return replace(now, prices=now.prices | {layer: price})
+
+    def _stepped(self, now: Progress, layer: int, share: float) -> list[int]:
+        widths, lower = list(now.widths), [x for x in self.options[layer] if x < now.widths[layer]]
+        lowest = min(lower[0], widths[layer] - round(share * self.job.graph.groups[layer].size))
+        for widths[layer] in (width for width in lower if width >= lowest):
+            if self._is_met(widths):  # the last step goes no further than it must
+                self._target_mattered = True
+                break
+        return widths
+
+    def _plan(self, base: Stage, widths: list[int]) -> Plan:
+        kept = keeping_best(self.scores, np.array(widths)).values()
+        return {
+            g: np.searchsorted(old, new)
+            for g, old, new in zip(base.graph.groups, base.kept, kept, strict=True)
+        }
+
+    def _cost(self, widths: list[int]) -> float:
+        return self.target.cost(np.array(widths))
+
+    def _is_met(self, widths: list[int]) -> bool:
+        return self.target.is_met(np.array(widths))
