@@ -93,3 +93,16 @@ def test_numbers_of_another_task_lose_the_names():
     labels = np.arange(40) % 4
     head = head_for(images([0, 1, 2, 3]), NAMES, 4, lambda: (labels, 0 * labels), names_are_sure=True)
     assert head.names is None
+
+
+def test_a_test_set_of_other_classes_is_refused(saved):
+    with pytest.raises(secateur.SecateurError, match="none of its classes"):
+        train(saved, images([0, 1], NAMES[:2]), test=images([0, 1, 2, 3], list("abcd")), epochs=0)
+
+
+def test_a_lone_logit_gains_a_class(saved, tmp_path):
+    state = secateur.load(saved).state_dict()
+    state |= {key: state[key][1:2] - state[key][:1] for key in ("linear.weight", "linear.bias")}
+    save_file(state, weights := tmp_path / "w.safetensors")
+    model = train("cifar:resnet20", images([0, 1, 2]), weights=weights, preprocessing=SMALL, epochs=0).model
+    assert torch.equal(model.linear.weight[:2], torch.cat([torch.zeros(1, 16), state["linear.weight"]]))

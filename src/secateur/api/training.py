@@ -16,6 +16,7 @@ from secateur.data import Samples, as_samples
 from secateur.errors import SecateurError
 from secateur.images import ImageDataset, ImageSet, Preprocessing, mean_and_std
 from secateur.images.class_order import PROBED
+from secateur.images.labels import outputs_named
 from secateur.models import Origin
 from secateur.report.quality import try_out
 from secateur.storage import Lineage, lineage_of, set_lineage
@@ -98,6 +99,8 @@ def train(
         )
 
     def samples_of(split: ImageSet) -> Samples:
+        if names and split.class_names and outputs_named(split.class_names, names, classes) is None:
+            raise SecateurError(f"{split.source}: none of its classes is one of {images.source}")
         return as_samples(ImageDataset(split, preprocessing, names, classes), model)
 
     samples = samples_of(images)
