@@ -1,9 +1,7 @@
 """The trained networks that the benchmarks prune, with their data."""
 
-from dataclasses import replace
-
 import secateur
-from secateur.data import Batch, as_samples
+from secateur.data import as_samples
 from secateur.images import ImageDataset, open_splits
 from secateur.storage import lineage_of
 
@@ -38,4 +36,4 @@ def calibration(train):
 
 
 def unlabelled(samples):
-    return replace(samples, read=lambda indices: Batch(samples.read(indices).args))
+    return samples.unlabelled()

@@ -33,7 +33,7 @@ from secateur.graph.surgery import copy_of
 from secateur.methods import L1, Auto
 
 BUDGET = 0.7
-SAMPLES = 4
+SAMPLES = 16
 PATIENCE_SECONDS = 900
 
 

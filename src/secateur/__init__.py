@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from secateur.errors import BudgetError, SecateurError
 
 if TYPE_CHECKING:
+    from secateur import methods
     from secateur.api.comparison import compare
     from secateur.api.inspection import inspect
     from secateur.api.models import build, export
@@ -42,6 +43,7 @@ __all__ = [
     "export",
     "inspect",
     "load",
+    "methods",
     "prune",
     "sensitivity",
 ]
@@ -50,6 +52,8 @@ logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
+    if name == "methods":
+        return importlib.import_module("secateur.methods")
     if name not in _HOMES:
         raise AttributeError(f"module 'secateur' has no attribute {name!r}")
     return getattr(importlib.import_module(f"secateur.{_HOMES[name]}"), name)

@@ -23,6 +23,14 @@ def images():
 
 
 @pytest.fixture
+def labels(net, images):
+    """The network's own answers, once its head is centred so that they vary."""
+    with torch.no_grad():
+        net[8].bias -= net(images).mean(0)
+        return net(images).argmax(1)
+
+
+@pytest.fixture
 def prune(brief_timing):
     """`secateur.prune`, with widths that do not depend on the timing."""
     return partial(secateur.prune, round_to=1, runtime=secateur.Runtime("torch"), device="cpu")

@@ -1,7 +1,6 @@
 """What a caller of the library sees."""
 
 import copy
-import logging
 from importlib.resources import files
 
 import pytest
@@ -29,20 +28,6 @@ def test_a_result_prints_as_a_table_in_a_notebook_too(prune, net, images):
     assert lines[0] == "Sequential, pruned by auto to 50% of its MACs"
     assert next(line for line in lines if line.startswith("MACs")).split()[1] == "98.6K"
     assert '<td class="number">98.6K</td>' in result._repr_html_()
-
-
-@torch.no_grad()
-def test_a_model_near_chance_is_warned_of(prune, net, images, caplog):
-    net[8].bias -= net(images).mean(0)
-    labels = net(images).argmax(1)
-    with caplog.at_level(logging.WARNING, "secateur"):
-        prune(net, images, test=(images, labels), keep_macs=0.5)
-        assert "near chance" not in caplog.text
-        prune(net, images, test=(images, (labels + 1) % 4), keep_macs=0.5)
-    assert "scores 0.0%, near chance (25.0%)" in caplog.text
-    stray = prune(net, (images, (labels + 1) % 4), keep_macs=0.5).report["quality"]
-    assert "agreement" in stray
-    assert "accuracy" not in stray
 
 
 def test_the_same_call_resumes_and_another_is_refused(prune, net, images, tmp_path, monkeypatch):
@@ -73,9 +58,9 @@ def test_the_same_call_resumes_and_another_is_refused(prune, net, images, tmp_pa
     assert len(steps) < all_steps / 2
 
 
-def test_compare_refuses_the_checkpoints_of_another_call(net, images, tmp_path, monkeypatch):
+def test_compare_refuses_the_checkpoints_of_another_call(net, images, labels, tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoints, "due", True)
-    data = (images, torch.arange(len(images)) % 4)
+    data = (images, labels)
     secateur.compare(net, data, methods=["l1"], budgets=[0.5], checkpoints=tmp_path)
     with pytest.raises(SecateurError, match="budgets was"):
         secateur.compare(net, data, methods=["l1"], budgets=[0.7], checkpoints=tmp_path)

@@ -68,7 +68,7 @@ def test_train_sizes_the_output_and_measures_the_images(trained, colours):
 def test_prune_twice_then_export(secateur, trained, colours, quickly):
     first = secateur("prune", trained, "--data", colours, *quickly, "--out", "a", "--json").json
     assert first == json.loads(Path("a/report.json").read_text())
-    assert first["command"].startswith(f"secateur prune {trained} --data")
+    assert first["command"].startswith(f"secateur prune {trained.name} --data {colours.name} ")
     assert (first["quality"]["source"], first["quality"]["samples"]) == ("test", 30)
     second = secateur("prune", "a", "--data", colours, *quickly, "--out", "b", "--json").json
     assert second["macs"]["before"] == first["macs"]["after"]

@@ -181,7 +181,7 @@ def test_near_chance_names_the_likely_cause(secateur, own, colours, quickly):
     assert "preprocessing is probably wrong" in secateur(*prune, "--data", colours, "--mean", "100,0,0").error
     for name, wrong in zip(NAMES, np.roll(NAMES, 1), strict=True):
         shutil.copytree(colours / "val" / name, f"mixed/{wrong}")
-    assert "labels are probably in another order" in secateur(*prune, "--data", "mixed").error
+    assert "labels are in another order" in secateur(*prune, "--data", "mixed").error
     assert "agreement" in secateur(*prune, "--data", "mixed", "--no-labels", "--json").json["quality"]
 
 

@@ -3,18 +3,41 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from secateur import SecateurError
-from secateur.data import as_samples, scores_in, sources, tensors_in
+from secateur.data import as_samples, memory, scores_in, tensors_in
 
 X, Y = torch.arange(60.0).view(10, 3, 2), torch.arange(10)
 PAIRS = TensorDataset(X, Y)
 
 
 class Single(nn.Module):
-    def forward(self, x, mask=None): ...
+    def forward(self, x, mask=None):
+        return x[:, 0]
+
+
+class ByName(nn.Module):
+    def forward(self, batch):
+        return batch["rgb"]
+
+
+class Rows:
+    """As a Hugging Face Dataset gives them: lists of numbers, beside columns that are not for the model."""
+
+    def __len__(self):
+        return len(X)
+
+    def __iter__(self):
+        return map(self.__getitem__, range(len(X)))
+
+    def __getitem__(self, index):
+        return {"image": Image.new("L", (2, 2)), "pixel_values": X[index].tolist(), "label": index}
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
 
 
 class Double(nn.Module):
@@ -47,6 +70,17 @@ LABELLED = {
     "generator": lambda: zip(X.split(4), Y.split(4), strict=True),
     "one batch as a tuple": lambda: (X, Y),
     "one batch from a loader": lambda: next(iter(DataLoader(PAIRS, batch_size=10))),
+    "list of samples": lambda: list(zip(X, Y.tolist(), strict=True)),
+    "list of arrays": lambda: list(zip(X.numpy(), Y.numpy(), strict=True)),
+    "generator of samples": lambda: zip(X, Y, strict=True),
+    "plain object": lambda: type(
+        "Plain", (), {"__len__": lambda _: 10, "__getitem__": lambda _, i: PAIRS[i]}
+    )(),
+    "table of rows": Rows,
+    "loader with workers": lambda: DataLoader(PAIRS, batch_size=10, num_workers=1, persistent_workers=True),
+    "pair of arrays": lambda: (X.numpy(), Y.numpy()),
+    "fields that forward does not name": lambda: [{"id": -Y, "Image": X, "label": Y, "path": "a"}],
+    "fields of any name": lambda: [{"scan": X, "target": Y}],
     "mapping": lambda: {"x": X, "labels": Y},
     "mappings": lambda: [{"x": x, "label": y} for x, y in zip(X.split(4), Y.split(4), strict=True)],
 }
@@ -95,8 +129,19 @@ def test_the_signature_tells_a_second_input_from_a_label(data):
 
 
 def test_a_mapping_may_itself_be_the_input():
-    (given,) = everything([{"rgb": X, "depth": -X}]).args
+    (given,) = everything([{"rgb": X, "depth": -X}], ByName()).args
     assert torch.equal(given["depth"], -X)
+
+
+def test_images_without_a_batch_axis_are_samples():
+    images = torch.rand(5, 3, 4, 4)
+    for form in (list, iter):
+        assert torch.equal(*everything(form(images), nn.Conv2d(3, 2, 1)).inputs, images)
+
+
+def test_a_generator_may_refill_its_buffer():
+    buffer = torch.empty(2, 3, 2)
+    assert torch.equal(*everything(buffer.copy_(batch) for batch in X.split(2)).inputs, X)
 
 
 def test_a_detectors_batches_stay_whole():
@@ -105,7 +150,8 @@ def test_a_detectors_batches_stay_whole():
         [{"boxes": torch.rand(n, 4)} for n in (1, 3)],
     )
     (batch,) = as_samples([(pictures, boxes)], Detector()).batches(8)
-    assert (batch.size, batch.target) == (2, boxes)
+    assert batch.size == 2
+    torch.testing.assert_close(batch.target, boxes)
     assert as_samples(pictures, Detector()).example().size == 2
 
 
@@ -115,8 +161,8 @@ def test_batches_of_several_sizes_are_not_mixed():
 
 
 def test_an_endless_stream_is_sampled_in_bounded_memory(monkeypatch):
-    monkeypatch.setattr(sources, "STREAM_SAMPLES", 1000)
-    monkeypatch.setattr(sources, "STREAM_BYTES", 80)
+    monkeypatch.setattr(memory, "STREAM_SAMPLES", 1000)
+    monkeypatch.setattr(memory, "STREAM_BYTES", 80)
     kept = everything(torch.full((1, 1), float(n)) for n in itertools.count()).args[0]
     assert len(kept) == 20
     assert 500 < kept.max() < 1000
@@ -131,6 +177,7 @@ def test_an_endless_stream_is_sampled_in_bounded_memory(monkeypatch):
         (None, "must be a DataLoader"),
         (["text"], "a batch must be"),
         ({"x": "text"}, "holds no tensor"),
+        ({"rgb": X, "depth": X}, r"cannot tell which of a batch's fields \(rgb, depth\)"),
         (torch.tensor(1.0), "holds no tensor"),
         (X * np.nan, "NaN or infinity"),
         (Subset([torch.rand(2), torch.rand(3)], [0, 1]), "do not stack"),

@@ -43,7 +43,7 @@ def test_the_readme(follow, monkeypatch):
     monkeypatch.setattr(models, "build", lambda _, **__: build("timm:test_resnet", pretrained=False))
     Path("images/holiday").mkdir(parents=True)
     for index, pixels in enumerate(
-        np.random.default_rng(0).integers(256, size=(8, 9, 12, 3), dtype=np.uint8)
+        np.random.default_rng(0).integers(256, size=(20, 9, 12, 3), dtype=np.uint8)
     ):
         Image.fromarray(pixels).save(f"images/holiday/{index}.jpg")
 

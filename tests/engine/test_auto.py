@@ -100,9 +100,8 @@ def test_a_kept_channel_takes_over_a_lost_one_that_is_read_alike():
 def test_dead_channels_and_hardly_any_data_give_a_sound_model(count):
     model = two_layers()
     model[0].bias.data[:4] = -100
-    result = secateur.prune(
-        model, images(count), keep_channels=8, runtime=secateur.Runtime("torch"), round_to=1
-    )
+    options = {"method": Auto(samples=count), "runtime": secateur.Runtime("torch"), "round_to": 1}
+    result = secateur.prune(model, images(), keep_channels=8, **options)
     assert error(result.model, model) < 1e-3
 
 
@@ -136,7 +135,7 @@ def test_a_block_that_its_parent_looks_into_stays():
 @pytest.mark.parametrize(("learning_rate", "helps"), [(1e-3, True), (10, False)])
 def test_training_on_few_samples_stays_only_if_it_helps(learning_rate, helps):
     model, data = residual(3, 3), images()
-    options = {"keep_macs": 0.3, "round_to": 1, "runtime": secateur.Runtime("torch")}
+    options = {"keep_macs": 0.3, "round_to": 1, "runtime": secateur.Runtime("torch"), "test": data + 1}
     training = secateur.Training(
         30 if helps else 1, learning_rate=learning_rate, augment=False, mixed_precision=False
     )

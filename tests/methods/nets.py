@@ -5,10 +5,11 @@ import torch
 from torch import nn
 
 from secateur.api.setup import prepare
+from secateur.data import as_samples
 from secateur.engine import cost
 from secateur.engine.allocation import Target
 from secateur.methods import FPGM, L1, Adaptive, Cluster, Rank, Similarity, Slimming
-from secateur.train import Checkpoints
+from secateur.train import Checkpoints, Training, fit
 
 
 def block(inputs, outputs, kernel=3, groups=1):
@@ -52,6 +53,11 @@ def labelled(count=32, seed=0):
     labels = torch.arange(count) % 3
     images = torch.randn(count, 3, 6, 6, generator=noise) + 2 * torch.eye(3)[labels, :, None, None]
     return images, labels
+
+
+def trained(model):
+    fit(model, as_samples(labelled(), model), Training(40, augment=False))
+    return model
 
 
 def quick_methods(**shared):

@@ -170,5 +170,5 @@ def test_says_when_the_validation_set_is_too_small(tolerance, warns):
 
 
 def test_a_score_that_is_not_a_number_ends_the_search():
-    with pytest.raises(SecateurError, match="gave nan"):
+    with pytest.raises(SecateurError, match="not nan"):
         pruned_to(chain(8), labelled(), Adaptive(), 4, evaluate=Script(90, float("nan")))

@@ -13,7 +13,16 @@ import torch.multiprocessing as mp
 from torch import nn
 
 import secateur
-from methods.nets import Mixed, chain, job_and_target, labelled, pruned_to, quick_methods, same_weights
+from methods.nets import (
+    Mixed,
+    chain,
+    job_and_target,
+    labelled,
+    pruned_to,
+    quick_methods,
+    same_weights,
+    trained,
+)
 from secateur import Runtime, SecateurError, Training
 from secateur.distributed import leave
 from secateur.methods import L1, Adaptive, Cluster, Rank, Similarity, Slimming
@@ -43,7 +52,7 @@ def test_meets_the_budget_on_a_tangled_network(method, repair):
 
 @every_method
 def test_is_reached_through_prune(method):
-    model = chain(8, 8)
+    model = trained(chain(8, 8))
     result = secateur.prune(
         model, labelled(), keep_params=0.6, method=method, epochs=0, runtime=Runtime("torch")
     )

@@ -78,6 +78,7 @@ def test_sensitivity_can_retrain_and_use_your_own_score():
         model,
         labelled(),
         retrain_steps=2,
+        loss=torch.nn.functional.cross_entropy,
         evaluate=lambda m: -float(torch.dist(m[-1][-1].bias.detach(), bias)),
     )
     (layer,) = found["layers"]

@@ -1,20 +1,16 @@
-import math
-
 import pytest
 import torch
 
-from methods.nets import chain, labelled, same_weights
-from secateur import Runtime, SecateurError, Training
+from methods.nets import chain, labelled, same_weights, trained
+from secateur import Runtime, SecateurError, prune
 from secateur.api.setup import prepare
 from secateur.budget import Budget
-from secateur.data import as_samples
 from secateur.goals import meet
 from secateur.methods import L1, Adaptive
-from secateur.train import fit
 
 
 def search(model, data, method, points, **options):
-    job = prepare(model, data, method, needs_validation=True, device="cpu", **{"epochs": 0} | options)
+    job = prepare(model, data, method, least_val=1, device="cpu", **{"epochs": 0} | options)
     return meet(job, method, Budget("max_drop", points), round_to=1, runtime=Runtime("torch"))
 
 
@@ -35,40 +31,74 @@ def test_prunes_nothing_if_every_cut_loses_too_much():
     assert outcome.notes["drop"] == 0
 
 
-def test_reports_the_drop_and_its_error_on_the_validation_data():
-    model, (images, labels) = chain(16), labelled(60, seed=1)
-    fit(model, as_samples(labelled(), model), Training(40, augment=False))
-    outcome = search(model, labelled(), L1(), 40, val=(images, labels))
-    before, after = ((m(images).argmax(1) == labels).double() for m in (model, outcome.pruned.model))
-    assert 0 < outcome.notes["drop"] == pytest.approx(100 * float((before - after).mean()))
-    assert outcome.notes["drop"] <= 40
-    assert outcome.notes["drop_error"] == pytest.approx(
-        100 * float((before - after).std(correction=0)) / math.sqrt(60)
-    )
+def test_the_drop_holds_with_a_margin_for_luck():
+    model, (images, labels) = trained(chain(16)), labelled(60, seed=1)
+    notes = (outcome := search(model, labelled(), L1(), 40, val=(images, labels))).notes
+    before, after = (m(images).argmax(1) == labels for m in (model, outcome.pruned.model))
+    assert notes["drop"] == pytest.approx(100 * int(before.sum() - after.sum()) / 60)
+    assert notes["drop"] + 1.6 * notes["drop_error"] < notes["drop_bound"] <= 40
+    lucky = [
+        x for x in search(model, labelled(), L1(), 5, val=(images, labels)).notes["trials"] if x["drop"] <= 5
+    ]
+    assert [x["accepted"] for x in lucky] == [x["drop_bound"] <= 5 for x in lucky]
+
+
+@pytest.mark.parametrize(
+    ("val", "method", "message"),
+    [
+        (labelled(299, seed=1), L1(), "needs 300 .* there are 299"),
+        ([labelled(100, seed=1)] * 3, L1(), "needs 300 .* there are 100"),
+        (labelled(400, seed=1), Adaptive(), "needs 600 .* there are 400"),
+        (tuple(x[:20] for x in labelled()), L1(), "also in `data`"),
+    ],
+)
+def test_validation_data_that_cannot_resolve_the_drop_is_refused(val, method, message):
+    with pytest.raises(SecateurError, match=message):
+        prune(trained(chain(16)), labelled(), val=val, test=labelled(9, seed=2), method=method, max_drop=1)
+
+
+@pytest.mark.parametrize(
+    ("relabel", "message"),
+    [
+        (torch.zeros_like, "near chance"),
+        (lambda labels: labels[torch.randperm(len(labels))], "near chance"),
+        (lambda labels: torch.tensor([0, 2, 1])[labels], "another order"),
+    ],
+)
+def test_labels_that_cannot_show_a_loss_are_refused(relabel, message):
+    images, labels = labelled(900, seed=1)
+    with pytest.raises(SecateurError, match=message):
+        prune(trained(chain(16)), labelled(), val=(images, relabel(labels)), max_drop=1)
+
+
+def test_one_class_alone_cannot_show_a_loss():
+    images, labels = labelled(900, seed=1)
+    with pytest.raises(SecateurError, match="near chance for labels in these proportions"):
+        prune(trained(chain(16)), labelled(), val=(images[::3], labels[::3]), max_drop=1)
 
 
 def test_never_trains_on_the_images_that_judge_it():
     images, labels = labelled(40)
-    job = prepare(chain(8), (images, labels), L1(), needs_validation=True)
-    images[job.val.indices] = 1e3
+    job = prepare(chain(8), (images, labels), L1(), least_val=1)
+    images[job.val.indices] += 1e3
     largest = []
 
     def loss(output, target):
         return torch.nn.functional.cross_entropy(output, target)
 
     model = chain(8)
-    job = prepare(model, (images, labels), L1(), needs_validation=True, epochs=1, loss=loss)
+    job = prepare(model, (images, labels), L1(), least_val=1, epochs=1, loss=loss)
     job.model.register_forward_pre_hook(lambda m, args: largest.append((m.training, float(args[0].max()))))
     meet(job, L1(), Budget("max_drop", 100), round_to=1, runtime=Runtime("torch"))
     assert {training for training, _ in largest} == {False, True}
-    assert {training for training, value in largest if value == 1e3} == {False}
+    assert {training for training, value in largest if value > 900} == {False}
 
 
 def test_adaptive_is_judged_on_images_that_did_not_steer_it():
     method = Adaptive(step=0.5, compensation_steps=0)
     outcome = search(chain(8), labelled(), method, 100, val=labelled(31, seed=1))
-    assert outcome.notes["validation_samples"] == 15
-    assert outcome.pruned.notes["caveat"].startswith("16 validation samples")
+    assert outcome.notes["validation_samples"] == 16
+    assert outcome.pruned.notes["caveat"].startswith("15 validation samples")
 
 
 def test_resumes_without_repeating_trials(tmp_path):

@@ -37,7 +37,7 @@ def result(tmp_path_factory):
     set_lineage(model, Lineage(Origin(f"model{ODD}.py:net", {}, preprocessing, names)))
 
     folder = tmp_path_factory.mktemp("odd")
-    pixels = np.random.default_rng(0).integers(256, size=(60, 8, 8, 3), dtype=np.uint8)
+    pixels = np.random.default_rng(0).integers(256, size=(300, 8, 8, 3), dtype=np.uint8)
     with torch.no_grad():
         inputs = preprocessing.normalise(torch.from_numpy(pixels).permute(0, 3, 1, 2))
         model[-1].bias -= model(inputs).mean(0)
@@ -46,5 +46,9 @@ def result(tmp_path_factory):
         (folder / names[label]).mkdir(exist_ok=True)
         Image.fromarray(image).save(folder / names[label] / f"file{index}{ODD}.png")
 
-    images = ImageDataset(open_splits(folder)["all"], preprocessing, names)
-    return secateur.prune(model, images, test=images, keep_macs=0.15, runtime=secateur.Runtime("torch"))
+    images, runtime = (
+        ImageDataset(open_splits(folder)["all"], preprocessing, names),
+        secateur.Runtime("torch"),
+    )
+    data = torch.randn(60, 3, 8, 8)
+    return secateur.prune(model, data, test=images, keep_macs=0.15, runtime=runtime, thumbnails=True)

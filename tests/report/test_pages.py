@@ -34,14 +34,46 @@ class Page(HTMLParser):
 
 def test_the_top_gives_before_and_after(result):
     page, report = Page(pages.pruning(result.report)), result.report
-    after = report["quality"]["accuracy"]["after"]
-    error = (after * (100 - after) / 60) ** 0.5
-    assert page.after("Accuracy", 4)[1:] == [f"{after:.2f}%", f"±{error:.2f}", "was 100.00% ±0.00"]
+    after, (low, high) = (report["quality"]["accuracy"][key] for key in ("after", "after_interval"))
+    assert page.after("Accuracy", 4)[1:] == [
+        f"{after:.2f}%",
+        f"({low:.2f}–{high:.2f})",
+        "was 100.00% (98.74–100.00)",
+    ]
     assert report["macs"]["before"] == 36 * 16 * 27 + 16 * 16 * 144 + 256 * 3
     assert page.after("MACs", 3)[1:] == [wording.count(report["macs"]["after"]), "was 53.2K"]
     assert report["parameters"]["after"] == sum(x.numel() for x in result.model.parameters())
     assert sum(stage["macs"]["after"] for stage in report["stages"]) == report["macs"]["after"]
     assert [x["after"] for x in report["layers"]] == [len(result.model[n].weight) for n in (0, 2, 5)]
+
+
+@pytest.mark.parametrize(("interval", "is_bold"), [([0.98, 1.2], False), ([1.01, 1.2], True)])
+def test_a_speedup_is_bold_only_if_its_interval_excludes_one(result, interval, is_bold):
+    report = copy.deepcopy(result.report)
+    report["latency"]["after"] |= {"speedup": 1.1, "speedup_interval": interval}
+    assert ("<b>1.10× as fast" in pages.pruning(report)) == is_bold
+
+
+def test_the_page_names_the_processor_and_has_no_blank_rows(result):
+    html = pages.pruning(result.report)
+    assert torch.cpu.get_capabilities()["cpu_name"] in html
+    assert not re.search(r"<td[^>]*>(\[\])?</td></tr>|<tr><td></td>", html)
+
+
+@pytest.mark.parametrize(
+    ("text", "short"),
+    [
+        ("/home/someone/patients", "patients"),
+        ("/home/someone/patients/", "patients/"),
+        ("--data=/home/some one/x.csv", "--data=x.csv"),
+        ("/home/someone/net.py:Net", "net.py:Net"),
+        ("hf:/models/vit", "hf:vit"),
+        (r"C:\Users\someone\images", "images"),
+        ("hf:microsoft/resnet-50", "hf:microsoft/resnet-50"),
+    ],
+)
+def test_an_absolute_path_keeps_only_its_name(text, short):
+    assert wording.without_folders(text) == short
 
 
 def test_the_saved_page_is_drawn_from_the_saved_json(result, tmp_path):
@@ -91,7 +123,10 @@ def test_a_speedup_and_its_removed_blocks(result, odd):
 )
 def test_each_method_tells_its_own_story(method, story, brief_timing):
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(32, 2))
-    data, runtime = (torch.randn(40, 3, 4, 4), torch.arange(40) % 2), secateur.Runtime("torch")
+    images, runtime = torch.randn(100, 3, 4, 4), secateur.Runtime("torch")
+    with torch.no_grad():
+        model[-1].bias -= model.eval()(images).mean(0)
+        data = images, model(images).argmax(1)
     result = secateur.prune(model, data, keep_macs=0.5, method=method, epochs=1, runtime=runtime)
     assert story <= set(Page(pages.pruning(result.report)).texts)
 

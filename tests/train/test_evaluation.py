@@ -20,13 +20,14 @@ def test_accuracy_and_its_error_for_any_callable():
     result = evaluate(lambda x: {"logits": x}, answering([0, 1, 2, 2, 1], [0, 1, 2, 0, 1]), batch_size=2)
     assert result.classes.tolist() == [0, 1, 2, 2, 1]
     assert result.accuracy == 80
-    assert result.standard_error == pytest.approx(100 * (0.8 * 0.2 / 5) ** 0.5)
+    assert result.standard_error == pytest.approx(100 * (6 / 9 * 3 / 9 / 9) ** 0.5)
 
 
 def test_paired_error_counts_only_disagreements():
-    first, second = (evaluate(nn.Identity(), answering(x, [0] * 4)) for x in ([0, 0, 1, 1], [0, 1, 1, 1]))
-    assert paired_error(first, first) == 0
-    assert paired_error(first, second) == pytest.approx(100 * scipy.stats.sem([0, 1, 0, 0], ddof=0))
+    answers = ([0, 0, 1, 1] * 500, [0, 1, 1, 1] * 500)
+    first, second = (evaluate(nn.Identity(), answering(x, [0] * 2000)) for x in answers)
+    assert 0 < paired_error(first, first) < 0.1
+    assert paired_error(first, second) == pytest.approx(100 * scipy.stats.sem([0, 1, 0, 0] * 500), rel=0.01)
 
 
 def test_predictions_are_those_of_eval_mode_in_float32_and_modes_are_kept():

@@ -31,7 +31,7 @@ def test_a_killed_run_resumes_to_the_same_bits_without_redoing_its_work(tmp_path
     assert [path.name for path in tmp_path.iterdir()] == ["state.pt"]
 
 
-@pytest.mark.parametrize("reads", [0, 5, 9, 14, 16, 28])
+@pytest.mark.parametrize("reads", [0, 5, 9, 12, 14, 20])
 def test_ctrl_c_at_any_step_changes_nothing(tmp_path, reads):
     with pytest.raises(KeyboardInterrupt):
         toy.long_run(Checkpoints(tmp_path, every=0), toy.interrupter(reads, toy.press_ctrl_c))

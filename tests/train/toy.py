@@ -47,9 +47,10 @@ def long_run(checkpoints, on_read=lambda: None):
     """Two calls of `fit` on models of different shapes, as an iterative method makes them."""
     clean = samples()
 
-    def read(indices):
-        on_read()
-        return clean.read(indices)
+    def read(batches):
+        for batch in clean.read(batches):
+            on_read()
+            yield batch
 
     finished = checkpoints.load() or []
     while len(finished) < 2:

@@ -12,8 +12,9 @@ from torch import nn
 from secateur import train
 from secateur.api.resuming import claim_checkpoints
 from secateur.api.setup import Device, Ignored, own_modes, prepare
+from secateur.api.vetting import require_meaning, vetted
 from secateur.budget import SIZES, Amount, Budget, parse_budget
-from secateur.data import Samples, as_samples
+from secateur.data import Samples
 from secateur.engine import cost
 from secateur.engine.allocation import Target
 from secateur.errors import SecateurError
@@ -47,9 +48,9 @@ def compare(
     """Prune by each method to each budget, with the same data and final training (one epoch by default).
 
     `kind` is "keep_macs", "keep_params" or "keep_channels". Results are scored by `evaluate`, else on `test`,
-    else on `val` or a slice held out of `data`.
+    else on `val` or a slice held out of `data`: on half of it, if a method steers by the other half.
 
-    Returns {"scored_on": "evaluate", "test" or "val", "kind", "epochs", "layers": [name, ...],
+    Returns {"scored_on": "evaluate", "test" or "val", "samples", "kind", "epochs", "layers": [name, ...],
     "baseline": {"macs", "params", "widths", "accuracy", "accuracy_error"}, "rows": [...]}. A row has the
     baseline's keys and "method", "settings", "budget" (a share or a count), "seconds" (the method's study
     included), "search_images" (images trained on before the final training) and "notes". Rows come by
@@ -58,12 +59,14 @@ def compare(
     chosen = [method_named(method) for method in methods]
     if not chosen or not budgets or kind not in SIZES:
         raise SecateurError(f"compare needs a method, and a budget of one of {', '.join(SIZES)}")
+    steers = any(method.needs_validation for method in chosen)
     job = prepare(
         model,
         data,
         chosen[0],
         val=val,
-        needs_validation=test is None or any(method.needs_validation for method in chosen),
+        test=test,
+        least_val=test is None or steers,
         epochs=epochs,
         training=training or Training(),
         ignore=ignore,
@@ -73,32 +76,46 @@ def compare(
         seed=seed,
         checkpoints=checkpoints,
     )
+    job = vetted(job, chosen)
     for method in chosen:
         method.check(job)
     claim_checkpoints(job, methods=chosen, budgets=budgets, kind=kind, round_to=round_to)
-    judged = job.val if test is None else as_samples(test, job.model, "test")
+    judged, scored_on = (job.val, "val") if test is None else (job.splits.test, "test")
+    if evaluate:
+        judged, scored_on = None, "evaluate"
+    elif judged is None:
+        raise SecateurError("every test sample is also in `data`, and so is fitted on; give others")
+    else:
+        require_meaning(job, judged)
+        if test is None and steers:
+            job, judged = replace(job, val=judged[::2]), judged[1::2]
     targets = _targets(job, [parse_budget(kind, amount) for amount in budgets], round_to)
-    baseline = _figures(job, job.model, {}, judged)
-    rows = [
-        {
-            "method": method.name,
-            "settings": vars(method),
-            "budget": budget.amount,
-            **_figures(job, pruned.model, pruned.plan, judged),
-            "seconds": seconds,
-            "search_images": pruned.notes.get("search_images", 0),
-            "notes": pruned.notes,
-        }
-        for place, method in enumerate(chosen)
-        for budget, pruned, seconds in _results(job, method, targets, f"{place}-{method.name}")
-    ]
+    baseline, models, rows = _sizes(job, job.model, {}), [job.model], []
+    for place, method in enumerate(chosen):
+        for budget, pruned, seconds in _results(job, method, targets, f"{place}-{method.name}"):
+            models.append(pruned.model)
+            rows.append(
+                {
+                    "method": method.name,
+                    "settings": vars(method),
+                    "budget": budget.amount,
+                    **_sizes(job, pruned.model, pruned.plan),
+                    "seconds": seconds,
+                    "search_images": pruned.notes.get("search_images", 0),
+                    "notes": pruned.notes,
+                }
+            )
+    if judged is not None:
+        judged = job.splits.unfitted(judged) if test is None else job.splits.unseen(judged)
+    samples, scores = _scores(job, models, judged)
     return {
-        "scored_on": "evaluate" if evaluate else "val" if test is None else "test",
+        "scored_on": scored_on,
+        "samples": samples,
         "kind": kind,
         "epochs": job.training.epochs,
         "layers": [group.name for group in job.graph.groups],
-        "baseline": baseline,
-        "rows": rows,
+        "baseline": baseline | scores[0],
+        "rows": [row | score for row, score in zip(rows, scores[1:], strict=True)],
     }
 
 
@@ -124,17 +141,21 @@ def _results(
         yield budget, pruned, studied + time.perf_counter() - started
 
 
-def _figures(job: Job, model: nn.Module, plan: Plan, judged: Samples | None) -> dict[str, Any]:
+def _sizes(job: Job, model: nn.Module, plan: Plan) -> dict[str, Any]:
     widths = np.array([len(plan.get(group, group.units)) for group in job.graph.groups], int)
-    if job.metric is None and judged is not None:
-        predictions = train.evaluate(model, judged)
-        accuracy, error = predictions.accuracy, predictions.standard_error
-    else:
-        accuracy, error = job.score(model), None
     return {
         "macs": round(cost.macs(job.graph)(widths)),
         "params": sum(parameter.numel() for parameter in model.parameters()),
         "widths": widths.tolist(),
-        "accuracy": accuracy,
-        "accuracy_error": error,
     }
+
+
+def _scores(
+    job: Job, models: list[nn.Module], judged: Samples | None
+) -> tuple[int | None, list[dict[str, Any]]]:
+    if judged is None:
+        return None, [{"accuracy": job.score(model), "accuracy_error": None} for model in models]
+    if not len(judged):
+        raise SecateurError("no sample is left to score on, because the pruning has seen them all")
+    found = train.predict_together(models, judged)
+    return len(found[0]), [{"accuracy": x.accuracy, "accuracy_error": x.standard_error} for x in found]

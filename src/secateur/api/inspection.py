@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from secateur.api.setup import Device, Ignored, graph_of, ignored_names, own_modes, working_copy
-from secateur.data import as_samples
+from secateur.data import example_of
 from secateur.engine import cost
 from secateur.graph.plain import unwrapped
 from secateur.report import anatomy, tables
@@ -27,9 +27,7 @@ class Inspection(Tabulated):
 def inspect(model: nn.Module, example: Any, *, ignore: Ignored = (), device: Device = None) -> Inspection:
     """The model's layers, groups and costs, and what is frozen and why. `example` is any data for `prune`."""
     working = working_copy(model, device)
-    graph = graph_of(
-        working, as_samples(example, working, "example"), ignored_names(ignore, unwrapped(model))
-    )
+    graph = graph_of(working, example_of(example, working), ignored_names(ignore, unwrapped(model)))
     layers = anatomy.layers(graph, working)
     macs, parameters = cost.macs(graph), cost.parameters(graph, working)
     narrowest = np.array([group.narrowest for group in graph.groups], int)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from secateur import deploy, models
-from secateur.data import as_samples
+from secateur.data import example_of
 from secateur.graph.plain import unwrapped
 from secateur.storage import Lineage, lineage_of, set_lineage
 
@@ -39,7 +39,7 @@ def export(model: nn.Module, example: Any, path: str | Path, *, force: bool = Fa
     origin = lineage_of(model).origin
     return deploy.export(
         model,
-        as_samples(example, unwrapped(model), "example").example(),
+        example_of(example, unwrapped(model)),
         path,
         preprocessing=origin.preprocessing if origin else None,
         class_names=origin.class_names if origin else None,

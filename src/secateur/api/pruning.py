@@ -10,16 +10,17 @@ from torch import nn
 from secateur.api.result import Result
 from secateur.api.resuming import claim_checkpoints
 from secateur.api.setup import Device, Ignored, own_modes, prepare
+from secateur.api.vetting import vetted
 from secateur.budget import Amount, Budget, one_budget
-from secateur.data import as_samples
 from secateur.deploy import Runtime
 from secateur.goals import meet
+from secateur.goals.drop import samples_to_resolve
 from secateur.graph import Cut, apply_cut, verify
 from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy
 from secateur.graph.surgery import with_weights_of
 from secateur.methods import Job, Method, Pruned, method_named
-from secateur.report import Evidence, Judge, summarise
+from secateur.report import Judge, summarise
 from secateur.storage import Lineage, lineage_of, set_lineage
 from secateur.train import Training
 from secateur.train.objective import Loss
@@ -48,13 +49,15 @@ def prune(
     device: Device = None,
     seed: int = 0,
     checkpoints: str | Path | None = None,
+    thumbnails: bool = False,
 ) -> Result:
     """A smaller copy of `model` that meets one budget. `model` is left as it was.
 
-    `data`, `val` and `test` are each a DataLoader, a Dataset, a list of batches or a tensor of inputs.
+    `data`, `val` and `test` are each a DataLoader, a Dataset, a list of samples or batches, or a tensor.
     Decisions rest on `data` and `val`; `test` only gives the final figure. `evaluate(model)` is your own
     score, higher being better, and `loss(output, target)` your own training loss. `runtime` says where
     latency is measured. With a `checkpoints` folder, the same call carries on after an interruption.
+    `thumbnails` puts up to eight of your images in the report.
     """
     started = time.perf_counter()
     budget: Budget = one_budget(
@@ -70,7 +73,9 @@ def prune(
         data,
         method,
         val=val,
-        needs_validation=budget.kind == "max_drop",
+        test=test,
+        least_val=samples_to_resolve(budget, method) if budget.kind == "max_drop" and not evaluate else 0,
+        reports=True,
         epochs=epochs,
         training=training,
         ignore=ignore,
@@ -80,10 +85,10 @@ def prune(
         seed=seed,
         checkpoints=checkpoints,
     )
+    job = vetted(job, [method])
     claim_checkpoints(job, method=method, budget=budget, round_to=round_to, runtime=runtime)
     prepared = time.perf_counter()
-    evidence = Evidence.choose(job, method, None if test is None else as_samples(test, job.model, "test"))
-    judge = Judge(job, evidence, lineage_of(model).origin)
+    judge = Judge(job, lineage_of(model).origin, thumbnails)
     judged = time.perf_counter()
     outcome = meet(job, method, budget, round_to=round_to, runtime=runtime)
     result = _in_users_form(model, job, outcome.pruned)

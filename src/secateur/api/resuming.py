@@ -1,13 +1,11 @@
 """Keep a `checkpoints` folder to the call that filled it."""
 
-import hashlib
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from secateur import distributed, storage
+from secateur.checksum import digest
 from secateur.data import Samples, tensors_in
 from secateur.graph.surgery import named_tensors
 from secateur.methods import Job
@@ -27,21 +25,16 @@ def claim_checkpoints(job: Job, **settings: Any) -> None:
         "seed": job.seed,
         "processes": distributed.world_size(),
     }
-    storage.claim(job.checkpoints.folder, facts | vars(job.training) | settings)
+    is_resumed = storage.claim(job.checkpoints.folder, facts | vars(job.training) | settings)
+    if is_resumed:  # what was read before the interruption has left no fingerprints
+        job.splits.count_as_fitted(job.data if job.splits.trains else job.calibration)
 
 
 def fingerprint(model: nn.Module) -> str:
-    return _digest(named_tensors(model).values())
+    return digest(named_tensors(model).values())
 
 
 def _glimpse(samples: Samples) -> str:
     """Their number and the first few, unless a random transform makes those differ from read to read."""
-    first, again = (_digest(tensors_in(samples.example(_FINGERPRINTED_SAMPLES))) for _ in range(2))
+    first, again = (digest(tensors_in(samples.example(_FINGERPRINTED_SAMPLES))) for _ in range(2))
     return f"{len(samples)} samples {first if first == again else 'that vary'}"
-
-
-def _digest(tensors: Iterable[torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
-    return digest.hexdigest()

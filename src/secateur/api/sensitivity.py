@@ -8,6 +8,7 @@ import numpy as np
 from torch import nn
 
 from secateur.api.setup import Device, Ignored, own_modes, prepare
+from secateur.api.vetting import vetted
 from secateur.engine.calibration import Calibration
 from secateur.engine.filters import l1_norms
 from secateur.engine.folding import fold
@@ -15,7 +16,7 @@ from secateur.engine.statistics import gather
 from secateur.errors import SecateurError
 from secateur.graph import Group, Plan, apply_cut
 from secateur.graph.surgery import copy_of
-from secateur.methods import L1, Job
+from secateur.methods import L1, Auto, Job
 from secateur.methods.recipe import Stage
 from secateur.progress import track
 from secateur.train import Training
@@ -56,7 +57,7 @@ def sensitivity(
         data,
         method,
         val=val,
-        needs_validation=True,
+        least_val=1,
         training=Training(epochs=0, steps=retrain_steps),
         ignore=ignore,
         evaluate=evaluate,
@@ -64,6 +65,7 @@ def sensitivity(
         device=device,
         seed=seed,
     )
+    job = vetted(job, [Auto()])
     job = replace(job, val=job.val and job.val.shuffled(seed)[:samples])
 
     def retrained(plan: Plan) -> nn.Module:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from secateur.data import Samples, as_samples
+from secateur.api.callbacks import loss_at, metric_at
+from secateur.data import Batch, Splits, as_samples
 from secateur.errors import SecateurError, first_line
 from secateur.graph import Graph, trace
 from secateur.graph.modes import set_mode
@@ -17,22 +18,27 @@ from secateur.graph.plain import plain_copy, unwrapped
 from secateur.graph.surgery import named_tensors
 from secateur.methods import Job, Method
 from secateur.precision import without_tf32
+from secateur.randomness import generators_restored, reseed
+from secateur.report.outputs import MOST_COMPARED
+from secateur.report.quality import classifies
 from secateur.train import Checkpoints, Training
 from secateur.train.objective import Loss
 
 Device = str | torch.device | None
 Ignored = str | nn.Module | Iterable[str | nn.Module]
 
-_MOST_HELD_OUT = 5000
+# Where the user set no samples aside for a figure, a rough one is enough.
+_MOST_CLASSIFIED = 1000
 
 
 @contextmanager
 def own_modes() -> Iterator[None]:
-    """Set aside the caller's inference mode, autocast and TF32 for the length of a call."""
+    """Set aside the caller's inference mode, autocast, TF32 and random state for the length of a call."""
     accelerator = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
     # Autocast empties its cache only as its outermost block ends, so training within would see stale weights.
     plain = torch.autocast("cpu", enabled=False, cache_enabled=False)
-    with torch.inference_mode(False), plain, torch.autocast(accelerator.type, enabled=False), without_tf32():
+    plain_too = torch.autocast(accelerator.type, enabled=False, cache_enabled=False)
+    with torch.inference_mode(False), plain, plain_too, without_tf32(), generators_restored():
         yield
 
 
@@ -42,7 +48,9 @@ def prepare(
     method: Method,
     *,
     val: Any = None,
-    needs_validation: bool = False,
+    test: Any = None,
+    least_val: int = 0,
+    reports: bool = False,
     epochs: float | None = None,
     training: Training | None = None,
     ignore: Ignored = (),
@@ -52,16 +60,38 @@ def prepare(
     seed: int = 0,
     checkpoints: str | Path | None = None,
 ) -> Job:
-    working = working_copy(model, device)
+    """Decisions need `least_val` labelled samples, or `evaluate`. A job that `reports` keeps some unseen."""
+    working, home = working_copy(model, device), next(model.parameters()).device
     working = working.cpu() if next(working.parameters()).is_mps else working  # the solvers need float64
-    samples = as_samples(data, working).shuffled(seed)
-    held_out = None if val is None else as_samples(val, working, "val")
-    if (needs_validation or method.needs_validation) and evaluate is None:
-        samples, held_out = _with_validation(samples, held_out)
+    reseed(seed)
     if epochs is not None or training is None:
         training = replace(training or Training(), epochs=method.default_epochs if epochs is None else epochs)
-    graph = graph_of(working, samples, ignored_names(ignore, unwrapped(model)))
-    job = Job(working, graph, samples, held_out, training, evaluate, loss, seed, Checkpoints(checkpoints))
+    given = as_samples(data, working)
+    graph = graph_of(working, given.shuffled(seed).example(), ignored_names(ignore, unwrapped(model)))
+    trains = bool(training.epochs or training.steps or method.trains_early)
+    most_spare = _MOST_CLASSIFIED if classifies(working, given.example(), "data") else MOST_COMPARED
+    splits = Splits(
+        given,
+        None if val is None else as_samples(val, working, "val"),
+        None if test is None else as_samples(test, working, "test"),
+        least_val=0 if evaluate else max(least_val, method.needs_validation),
+        most_spare=most_spare if reports else 0,
+        trains=trains,
+        seed=seed,
+    )
+    metric, loss = evaluate and metric_at(home, evaluate, seed), loss and loss_at(home, loss)
+    job = Job(
+        working,
+        graph,
+        splits,
+        splits.train,
+        splits.val,
+        training,
+        metric,
+        loss,
+        seed,
+        Checkpoints(checkpoints),
+    )
     method.check(job)
     return job
 
@@ -90,21 +120,8 @@ def chosen_device(device: Device, model: nn.Module) -> torch.device:
         raise SecateurError(f"cannot use the device {device!s}: {first_line(error)}") from error
 
 
-def graph_of(model: nn.Module, samples: Samples, ignore: Iterable[str] = ()) -> Graph:
-    return trace(model, samples.example().to(next(model.parameters()).device), set(ignore))
-
-
-def _with_validation(samples: Samples, val: Samples | None) -> tuple[Samples, Samples]:
-    if not (val or samples).labelled:
-        raise SecateurError(
-            "this needs labelled validation data: give `val`, labels in `data`, or `evaluate`"
-        )
-    if val is not None:
-        return samples, val
-    count = min(_MOST_HELD_OUT, len(samples) // 5)
-    if not count:
-        raise SecateurError(f"{len(samples)} samples are too few to hold some out for validation; give `val`")
-    return samples[:-count], samples[-count:]
+def graph_of(model: nn.Module, example: Batch, ignore: Iterable[str] = ()) -> Graph:
+    return trace(model, example.to(next(model.parameters()).device), set(ignore))
 
 
 def ignored_names(ignore: Ignored, model: nn.Module) -> list[str]:

@@ -69,6 +69,7 @@ def prune(
     ignore: Ignore = None,
     round_to: RoundTo = None,
     labels: Annotated[bool, flag("Use the images' labels, if they have any.")] = True,
+    thumbnails: Annotated[bool, flag("Show up to eight of your images in the report.")] = False,
     seed: Seed = 0,
 ) -> Any:
     """Prune a model to one budget, and save it with a report.
@@ -78,7 +79,7 @@ def prune(
     """
     from secateur.cli import pruning
 
-    options = {"ignore": ignore or (), "round_to": round_to, "seed": seed}
+    options = {"ignore": ignore or (), "round_to": round_to, "seed": seed, "thumbnails": thumbnails}
     return pruning.prune(model, data, budget, output, training, timing, method, settings, labels, **options)
 
 

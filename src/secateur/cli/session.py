@@ -20,7 +20,7 @@ from secateur.cli.display import display_on
 from secateur.errors import SecateurError
 from secateur.progress import shown_by
 from secateur.report.table import UNWRAPPED_WIDTH, Table, show
-from secateur.report.wording import as_json, printable
+from secateur.report.wording import as_json, printable, without_folders
 
 _INTERRUPTED = 130
 _TIME_TO_BE_STOPPED = 5
@@ -32,7 +32,7 @@ class Invocation:
     flags: dict[str, Any]
 
     def __str__(self) -> str:
-        return shlex.join(["secateur", *self.arguments])
+        return shlex.join(["secateur", *map(without_folders, self.arguments)])
 
 
 @dataclass(frozen=True)

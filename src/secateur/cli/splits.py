@@ -11,13 +11,10 @@ from secateur.cli.subject import Subject
 from secateur.data import Samples, as_samples
 from secateur.errors import SecateurError
 from secateur.images import ImageDataset, ImageSet, open_splits
-from secateur.report.quality import near_chance
 from secateur.train import evaluate
+from secateur.train.chance import PROBED, is_reordered, label_fault
 
 log = logging.getLogger(__name__)
-
-_PROBED = 256
-_CONSISTENT = 0.3
 
 
 def open_data(options: DataOptions) -> dict[str, ImageSet]:
@@ -82,21 +79,15 @@ def datasets_for(
 
 
 def _require_better_than_chance(subject: Subject, dataset: ImageDataset, way_out: str) -> None:
-    assert subject.classes is not None
-    found = evaluate(subject.model, samples_of(dataset).shuffled(0)[:_PROBED])
-    if (verdict := near_chance(found, subject.classes)) is None:
+    found = evaluate(subject.model, samples_of(dataset).shuffled(0)[:PROBED])
+    if (fault := label_fault(found)) is None:
         return
-    from sklearn.metrics import adjusted_rand_score  # slow to load
-
-    # A model that sorts the images as the labels do, under other numbers, sees them well.
-    if adjusted_rand_score(np.asarray(found.labels), np.asarray(found.classes)) > _CONSISTENT:
-        cause = "it does tell the classes apart, so the labels are probably in another order than its outputs"
-    else:
+    if not is_reordered(found):
         settings = subject.preprocessing
         mean, std = (",".join(f"{x:.3g}" for x in values) for values in (settings.mean, settings.std))
         size = "x".join(map(str, settings.size))
-        cause = (
-            f"the preprocessing is probably wrong (--size {size} --mean {mean} --std {std}), "
+        fault += (
+            f"; the preprocessing is probably wrong (--size {size} --mean {mean} --std {std}), "
             "or else the labels or weights"
         )
-    raise SecateurError(f"{dataset.images.source}: {verdict}; {cause}{way_out}")
+    raise SecateurError(f"{dataset.images.source}: {fault}{way_out}")

@@ -25,6 +25,7 @@ from secateur.images import ImageSet
 from secateur.methods import METHODS, Method, method_named
 from secateur.report import pages, studies
 from secateur.report.summary import provenance
+from secateur.report.wording import without_folders
 
 
 def sensitivity(
@@ -76,7 +77,7 @@ def _published(
     page: Callable[..., str],
     seed: int,
 ) -> dict[str, Any]:
-    report = signed({"model": subject.name, **found, **provenance(subject.module(), seed)})
+    report = signed({"model": without_folders(subject.name), **found, **provenance(subject.module(), seed)})
     if output.out is not None:
         storage.write_folder(output.out, pages.files(report, page), output.force)
     return report

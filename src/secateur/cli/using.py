@@ -38,7 +38,7 @@ def evaluate(model: ModelOptions, data: Path, split: str | None) -> Answer:
         "accuracy_error": found.standard_error,
     }
     facts = {
-        "Accuracy": f"{percent(found.accuracy, found.standard_error)} (one standard error)",
+        "Accuracy": f"{percent(found.accuracy, len(found))}, with its 95% interval",
         "Images": f"{len(found):,} in {images.source}",
     }
     return Answer(report, [facts_table(model.name, facts)])

@@ -1,7 +1,8 @@
-"""The user's data in one form: samples that can be counted, drawn and batched."""
+"""The user's data in one form: samples that can be counted, drawn and batched, and their splits."""
 
 from secateur.data.batch import Batch, scores_in, tensors_in
 from secateur.data.samples import Samples
-from secateur.data.sources import as_samples
+from secateur.data.sources import as_samples, example_of
+from secateur.data.splits import Splits
 
-__all__ = ["Batch", "Samples", "as_samples", "scores_in", "tensors_in"]
+__all__ = ["Batch", "Samples", "Splits", "as_samples", "example_of", "scores_in", "tensors_in"]

@@ -1,7 +1,7 @@
 """Samples in a fixed order, with random access."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,33 +11,27 @@ from secateur import distributed
 from secateur.data.batch import Batch
 from secateur.errors import SecateurError
 
+Read = Callable[[Iterable[list[int]]], Iterator[Batch]]
+"""From batches of the source's indices to the batches themselves. It may read ahead."""
+
 
 @dataclass(frozen=True, eq=False)
 class Samples:
-    read: Callable[[list[int]], Batch]
+    read: Read
     indices: np.ndarray
-    """The source's index of each sample."""
+    """The source's index of each sample. A sampler may repeat some."""
     largest_batch: int | None = None
     """Set where bigger batches may not collate. Batches that cannot be split count as one sample each."""
     dataset: Any = None
-    """The source, if it is a Dataset."""
+    """What the indices refer to, unless the samples are held in memory."""
+    repeatable: bool = True
+    """False if the user's own code makes the tensors, so that two reads may differ."""
+    redraw: Callable[[int, np.ndarray], np.ndarray] | None = None
+    """Where a sampler draws other samples in each epoch: from a seed and `indices`, that epoch's indices."""
+    _examples: dict[Any, Batch] = field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.indices)
-
-    @cached_property
-    def labelled(self) -> bool:
-        return self.fetch([0]).target is not None
-
-    def fetch(self, positions: Any) -> Batch:
-        batch = self.read(self.indices[positions].tolist())
-        if not all(x.isfinite().all() for x in batch.inputs):
-            raise SecateurError("the data holds NaN or infinity")
-        return batch
-
-    def example(self, size: int = 2) -> Batch:
-        """A small batch. It repeats a lone sample, because batch norm cannot train on one."""
-        return self.fetch(np.arange(min(size, self.largest_batch or size)) % len(self))
 
     def __getitem__(self, positions: slice | np.ndarray) -> "Samples":
         return replace(self, indices=self.indices[positions])
@@ -45,10 +39,38 @@ class Samples:
     def shuffled(self, seed: int) -> "Samples":
         return self[np.random.default_rng(seed).permutation(len(self))]
 
+    @cached_property
+    def labelled(self) -> bool:
+        return self.example().target is not None
+
+    def unlabelled(self) -> "Samples":
+        return replace(self, read=lambda batches: (replace(x, target=None) for x in self.read(batches)))
+
+    def stream(self, batches: Iterable[list[int]]) -> Iterator[Batch]:
+        for batch in self.read(batches):
+            if not all(x.isfinite().all() for x in batch.inputs):
+                raise SecateurError("the data holds NaN or infinity")
+            yield batch
+
+    def fetch(self, positions: Any) -> Batch:
+        (batch,) = self.stream([self.indices[positions].tolist()])
+        return batch
+
+    def example(self, size: int = 2) -> Batch:
+        """A small batch. It repeats a lone sample, because batch norm cannot train on one."""
+        positions = np.arange(min(size, self.largest_batch or size)) % len(self)
+        if size > 2:
+            return self.fetch(positions)
+        # Kept, because each read may start a loader's workers.
+        if (key := (self.read, *self.indices[positions])) not in self._examples:
+            self._examples[key] = self.fetch(positions)
+        return self._examples[key].copy()
+
     def spans(self, size: int) -> list[slice]:
         """The positions of this process's share of the batches."""
         size = min(size, self.largest_batch or size)
         return list(distributed.share([slice(start, start + size) for start in range(0, len(self), size)]))
 
     def batches(self, size: int) -> Iterator[Batch]:
-        return map(self.fetch, self.spans(size))
+        """One for each of `spans`."""
+        return self.stream([self.indices[span].tolist() for span in self.spans(size)])

@@ -45,6 +45,12 @@ class Runtime:
         return f"{self.name} on {self.device}, batch {self.batch_size}, {threads}"
 
 
+def processor_name(runtime: Runtime) -> str:
+    if torch.device(runtime.device).type == "cuda":
+        return torch.cuda.get_device_name(runtime.device)
+    return str(torch.cpu.get_capabilities()["cpu_name"])
+
+
 def runner(model: nn.Module, example: Batch, runtime: Runtime) -> Runner:
     """One forward pass of a copy of `model`, which returns when the device has finished.
 

@@ -53,8 +53,8 @@ class Calibration:
 
     def passes(self, samples: Samples) -> Iterator[Pass]:
         """This process's batches, less any that take a way through the model that the graph has not seen."""
-        for span in samples.spans(self.batch_size):
-            batch = samples.fetch(span).to(self.device)
+        batches = (batch.to(self.device) for batch in samples.batches(self.batch_size))
+        for span, batch in zip(samples.spans(self.batch_size), batches, strict=True):
             program = self._program(batch)
             if unknown := {x.name for x in program.tape.values if x.name} & self._unreached:
                 raise SecateurError(

@@ -1,6 +1,7 @@
 """The budget `max_drop`: the fewest MACs that lose at most so many points."""
 
 import logging
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 
 from secateur import distributed
 from secateur.budget import Budget
+from secateur.data import Samples
 from secateur.engine import cost
 from secateur.engine.allocation import Target
 from secateur.errors import SecateurError
@@ -17,19 +19,34 @@ from secateur.goals.stopwatch import Stopwatch
 from secateur.graph.surgery import copy_of
 from secateur.methods import Job, Method, Pruned
 from secateur.progress import track
-from secateur.train import evaluate, paired_error
+from secateur.train import Predictions, evaluate, paired_error
 
 log = logging.getLogger(__name__)
 
 _BISECTIONS = 7  # to under 1% of the original MACs
 _ROUNDING = 1e-9
+# The search stops where luck favoured it, so a size must pass by this many standard errors: 95%, one-sided.
+_MARGIN = 1.645
+
+
+def samples_to_resolve(budget: Budget, method: Method) -> int:
+    """The rule of three: with fewer, a model that loses that much may well lose nothing on them."""
+    if not budget.amount:
+        raise SecateurError(
+            "no validation data can show that nothing at all is lost; max_drop must be above 0"
+        )
+    return math.ceil(300 / budget.amount) * _parts(method)
+
+
+def _parts(method: Method) -> int:
+    return 2 if method.needs_validation else 1
 
 
 def meet_drop(
     job: Job, method: Method, budget: Budget, round_to: int | None, stopwatch: Stopwatch
 ) -> Outcome:
     """Bisect the MACs. Each trial is a finished model, final training included."""
-    job, judge = _with_judge(job, method)
+    job, judge = _with_judge(job, method, budget)
     macs, progress = cost.macs(job.graph), job.checkpoints / "drop"
     low, high = Target(job.graph, macs, 0, round_to or 1).least, macs.whole
     trials: list[dict[str, Any]] = progress.load() or []
@@ -44,7 +61,7 @@ def meet_drop(
         if turn == len(trials):
             pruned = attempt(turn)
             verdict = judge(pruned.model)
-            accepted = verdict["drop"] <= budget.amount + _ROUNDING
+            accepted = verdict["drop_bound"] <= budget.amount + _ROUNDING
             trials.append({"macs_limit": limits[turn], **verdict, "accepted": accepted})
             progress.save(trials)
         if trials[turn]["accepted"]:
@@ -53,35 +70,57 @@ def meet_drop(
             low = limits[turn]
 
     if best_turn is None:
-        log.warning("every cut that was tried loses more than %g points, so nothing is pruned", budget.amount)
-        best, verdict = Pruned(copy_of(job.model), {}), judge(job.model)
+        log.warning(
+            "every cut that was tried may lose more than %g points, so nothing is pruned", budget.amount
+        )
+        best, verdict = Pruned(copy_of(job.model), {}), {"drop": 0.0, "drop_error": 0.0, "drop_bound": 0.0}
     else:
         best, verdict = best or attempt(best_turn), trials[best_turn]
-    notes = {key: verdict[key] for key in ("drop", "drop_error")} | judge.notes | {"trials": trials}
+    notes = (
+        {key: verdict[key] for key in ("drop", "drop_error", "drop_bound")} | judge.notes | {"trials": trials}
+    )
     return Outcome(best, stopwatch(best.model), notes)
 
 
 class _Judge:
-    """Measures the points that a model has lost, and their standard error where that can be known."""
+    """Measures the points that a model has lost, and the most that it may have lost on other samples."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._before = None if job.metric is not None or job.val is None else evaluate(job.model, job.val)
+    def __init__(self, job: Job, method: Method, budget: Budget) -> None:
+        self._job, self._method, self._budget = job, method, budget
+        self._before = None if job.val is None else self._original(job.val)
         self._baseline = self._before.accuracy if self._before else distributed.agreed(job.score(job.model))
-        self.notes = {"baseline": self._baseline, "validation_samples": self._before and len(self._before)}
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return {"baseline": self._baseline, "validation_samples": self._before and len(self._before)}
 
     def __call__(self, model: nn.Module) -> dict[str, Any]:
-        if self._before is None or self._job.val is None:
-            return {"drop": self._baseline - distributed.agreed(self._job.score(model)), "drop_error": None}
-        after = evaluate(model, self._job.val)
-        return {"drop": self._baseline - after.accuracy, "drop_error": paired_error(self._before, after)}
+        job = self._job
+        if self._before is None or job.val is None:
+            drop = self._baseline - distributed.agreed(job.score(model))
+            return {"drop": drop, "drop_error": None, "drop_bound": drop}
+        if len(val := job.splits.unfitted(job.val)) < len(job.val):  # training has met copies of some
+            self._job, self._before = replace(job, val=val), self._original(val)
+            self._baseline = self._before.accuracy
+        after = evaluate(model, val)
+        drop, error = self._baseline - after.accuracy, paired_error(self._before, after)
+        return {"drop": drop, "drop_error": error, "drop_bound": drop + _MARGIN * error}
+
+    def _original(self, val: Samples) -> Predictions:
+        found = evaluate(self._job.model, val)
+        least, have = samples_to_resolve(self._budget, self._method), len(found) * _parts(self._method)
+        if have < least:
+            raise SecateurError(
+                f"{self._budget} needs {least:,} labelled validation samples, all different and none "
+                f"fitted on, and there are {have:,}; give that many as `val`, "
+                f"or {2 * least:,} as `data`, or allow a larger drop"
+            )
+        return found
 
 
-def _with_judge(job: Job, method: Method) -> tuple[Job, _Judge]:
+def _with_judge(job: Job, method: Method, budget: Budget) -> tuple[Job, _Judge]:
     """A method that steers by validation data gets one half, and is judged on the other."""
-    if job.metric is not None or job.val is None or not method.needs_validation:
-        return job, _Judge(job)
-    if len(job.val) < 2:
-        raise SecateurError(f"max_drop with {method.name} needs at least two validation samples")
+    if job.val is None or not method.needs_validation:
+        return job, _Judge(job, method, budget)
     val = job.val.shuffled(job.seed)
-    return replace(job, val=val[::2]), _Judge(replace(job, val=val[1::2]))
+    return replace(job, val=val[1::2]), _Judge(replace(job, val=val[::2]), method, budget)

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 import numpy as np
 from torch import nn
 
-from secateur.data import Batch, Samples
+from secateur.data import Batch, Samples, Splits
+from secateur.data.splits import CALIBRATION_SAMPLES
 from secateur.engine.allocation import Target
 from secateur.engine.blocks import Block
 from secateur.graph import Graph, Plan
@@ -21,7 +22,6 @@ from secateur.train.settings import FEW_SAMPLES
 
 log = logging.getLogger(__name__)
 
-CALIBRATION_SAMPLES = 1024
 _FOR_JUDGING = 64
 
 
@@ -30,8 +30,9 @@ class Job:
     model: nn.Module
     """A plain float32 copy of the user's model, on the working device. Nothing changes it."""
     graph: Graph
+    splits: Splits
     data: Samples
-    """In random order."""
+    """What may be fitted on, in random order."""
     val: Samples | None
     training: Training
     """The final training. With no epochs, there is none."""
@@ -67,7 +68,7 @@ class Job:
     def score(self, model: nn.Module) -> float:
         """The user's metric, or else accuracy on `val` in percent."""
         if self.metric is not None:
-            return float(self.metric(copy_of(model)))  # it may fuse layers, or fill a cache
+            return self.metric(model)
         assert self.val is not None
         return evaluate(model, self.val).accuracy
 
@@ -122,6 +123,16 @@ class Method(ABC):
     default_epochs: ClassVar[float] = 0
     needs_validation: ClassVar[bool] = False
     removes_blocks: ClassVar[bool] = False
+
+    @property
+    def trains_early(self) -> bool:
+        """Whether it trains on the data before the final training."""
+        return bool(self.default_epochs)
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether the result depends on the data, even with no training."""
+        return True
 
     def check(self, job: Job) -> None:  # noqa: B027
         """Raise, before any work, if the job lacks something that the method needs."""

@@ -22,6 +22,14 @@ class _Uniform(Recipe):
 
     repair: bool = False
 
+    @property
+    def trains_early(self) -> bool:
+        return False
+
+    @property
+    def calibrates(self) -> bool:
+        return self.repair
+
     @abstractmethod
     def importance(self, job: Job, group: Group) -> np.ndarray: ...
 

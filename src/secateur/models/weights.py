@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
+from secateur.checksum import read_checked
 from secateur.errors import SecateurError
 
 Weights = dict[str, torch.Tensor]
@@ -105,7 +105,7 @@ def fill(model: nn.Module, weights: Weights, source: str) -> None:
 def _load(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
+            return read_checked(path)
         stand_ins: list[Any] = [(_Skipped, name) for name in _BOOKKEEPING]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)

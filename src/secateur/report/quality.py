@@ -1,113 +1,86 @@
-"""How well a pruned model does, beside the original."""
+"""How well a pruned model does, beside the original, on samples that had no part in making it."""
 
 import logging
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
-from statistics import fmean
-from typing import Any, SupportsFloat
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
-import torch
 from torch import nn
 
-from secateur import distributed
-from secateur.data import Batch, Samples, tensors_in
+from secateur.data import Batch, Samples
 from secateur.errors import SecateurError, first_line
-from secateur.graph.record import record
-from secateur.graph.replay import Program, Run
-from secateur.graph.surgery import copy_of
-from secateur.graph.tape import Tape
-from secateur.methods import Job, Method
-from secateur.methods.base import CALIBRATION_SAMPLES
+from secateur.methods import Job
 from secateur.models import Origin
-from secateur.precision import without_tf32
-from secateur.progress import track
 from secateur.report.mistakes import changed_images, classes_that_lost
-from secateur.train import Predictions, paired_error, predict
+from secateur.report.outputs import MOST_COMPARED, output_error
+from secateur.train import Predictions, evaluate, paired_error, predict_together
+from secateur.train.chance import PROBED, label_fault
+from secateur.train.intervals import wilson_interval
 from secateur.train.labels import class_labels, class_scores
 from secateur.train.running import Placement, evaluating
 
 log = logging.getLogger(__name__)
 
-# Where the user set no samples aside for a figure, a rough one is enough.
-_MOST_CLASSIFIED = 1000
-_MOST_COMPARED = 32
-_NEAR_CHANCE = 5.0
-
-
-@dataclass(frozen=True)
-class Evidence:
-    samples: Samples
-    source: str
-    """test or val; else a part of `data`: spare (not calibrated on), training or calibration."""
-
-    @classmethod
-    def choose(cls, job: Job, method: Method, test: Samples | None) -> "Evidence":
-        given = [cls(x, source) for x, source in ((test, "test"), (job.val, "val")) if x is not None]
-        if given:
-            return next((evidence for evidence in given if evidence.samples.labelled), given[0])
-        spare = job.data[getattr(method, "samples", CALIBRATION_SAMPLES) :]
-        if job.training.epochs or method.default_epochs:
-            return cls(job.data[-_MOST_CLASSIFIED:], "training")
-        if not len(spare):
-            return cls(job.data[-_MOST_CLASSIFIED:], "calibration")
-        return cls(spare[:_MOST_CLASSIFIED], "spare")
-
 
 class Judge:
-    """Scores the original at once, so that a mistake in `test` or `evaluate` shows before the long work."""
+    """Tries the original at once, so that a mistake in `test` or `evaluate` shows before the long work."""
 
-    def __init__(self, job: Job, evidence: Evidence, origin: Origin | None) -> None:
-        self._job, self._samples, self._source = job, evidence.samples, evidence.source
+    def __init__(self, job: Job, origin: Origin | None, thumbnails: bool = False) -> None:
+        self._job, self._thumbnails = job, thumbnails
         self._class_names = origin.class_names if origin else None
-        self._score = None if job.metric is None else _own_score(job, job.model)
-        self._predictions: Predictions | None = None
-        example, is_set_aside = self._samples.example(), self._source in ("test", "val")
-        scores = class_scores(try_out(job.model, example, self._source))
-        if scores is None or len(scores) != example.size or not _has_class_targets(example):
-            if is_set_aside and self._samples.labelled and job.metric is None:
+        self._score = None if job.metric is None else job.score(job.model)
+        test, source = job.splits.test or job.data, job.splits.test_source
+        self._classifies = classifies(job.model, test.example(), source)
+        if source != "spare" and test.labelled and job.metric is None:
+            if self._classifies:
+                evaluate(job.model, test.shuffled(0)[:PROBED])
+            else:
                 log.warning("accuracy needs class scores and integer labels; pass `evaluate` for a score")
-            self._samples = self._samples[:_MOST_COMPARED]
-            return
-        if job.metric is not None or not is_set_aside:
-            self._samples = _without_stray_labels(self._samples, scores.shape[1])
-        self._predictions = found = predict(job.model, self._samples)
-        if found.labels is not None and (verdict := near_chance(found, scores.shape[1])):
-            log.warning("%s; check the preprocessing and the labels", verdict)
-            if not is_set_aside:  # such as the folder numbers of an ImageFolder
-                self._samples, self._predictions = _unlabelled(self._samples), replace(found, labels=None)
 
     def __call__(self, model: nn.Module) -> dict[str, Any]:
-        quality: dict[str, Any] = {"source": self._source, "samples": len(self._samples)}
+        job, splits = self._job, self._job.splits
+        offered = splits.test and splits.test[: None if self._classifies else 4 * MOST_COMPARED]
+        samples = offered and splits.unseen(offered)
+        quality: dict[str, Any] = {"source": splits.test_source if samples else None, "samples": 0}
         report: dict[str, Any] = {"quality": quality}
         if self._score is not None:
-            report["score"] = {"before": self._score, "after": _own_score(self._job, model)}
-        before = self._predictions
-        if before is None or before.labels is None:
-            quality["output_error"] = _output_error(self._job, model, self._samples[:_MOST_COMPARED])
-        if before is None:
-            return report
-        after = predict(model, self._samples)
-        agreement = replace(after, labels=before.classes)
-        quality["agreement"] = {"after": agreement.accuracy, "after_error": agreement.standard_error}
-        report["changed"] = changed_images(self._samples, before, after, self._class_names)
-        if before.labels is not None:
-            quality["accuracy"] = {
-                "before": before.accuracy,
-                "before_error": before.standard_error,
-                "after": after.accuracy,
-                "after_error": after.standard_error,
-                "change_error": paired_error(before, after),
-            }
-            report["classes"] = classes_that_lost(before, after, self._class_names)
+            report["score"] = {"before": self._score, "after": job.score(model)}
+        if offered and samples is not None:
+            quality["left_out"] = len(offered) - len(samples)
+        if samples and self._classifies:
+            report |= self._classified(model, samples, quality)
+        if samples and "accuracy" not in quality:
+            quality["output_error"] = error = output_error(job, model, samples[:MOST_COMPARED])
+            quality["samples"] = quality["samples"] or (error["samples"] if error else 0)
         return report
 
+    def _classified(self, model: nn.Module, samples: Samples, quality: dict[str, Any]) -> dict[str, Any]:
+        before, after = predict_together([self._job.model, model], samples)
+        # Labels that came with `data` may be anything, such as the folder numbers of an ImageFolder.
+        unsure = self._job.splits.test_source == "spare"
+        if before.labels is not None and (fault := label_fault(before, decisive=unsure)):
+            log.warning("the report gives no accuracy, because %s", fault)
+            before, quality["label_fault"] = replace(before, labels=None), fault
+        quality["samples"] = len(before)
+        quality["agreement"] = _share("after", replace(after, labels=before.classes))
+        found = {"changed": changed_images(samples, before, after, self._class_names, self._thumbnails)}
+        if before.labels is None:
+            return found
+        change = {"change_error": paired_error(before, after)}
+        quality["accuracy"] = _share("before", before) | _share("after", after) | change
+        return found | {"classes": classes_that_lost(before, after, self._class_names)}
 
-def near_chance(found: Predictions, classes: int) -> str | None:
-    """Words to that effect, if the unpruned model does little better than a guess."""
-    if found.accuracy > 100 / classes + _NEAR_CHANCE:
-        return None
-    return f"the unpruned model scores {found.accuracy:.1f}%, near chance ({100 / classes:.1f}%)"
+
+def _share(name: str, found: Predictions) -> dict[str, Any]:
+    interval = list(wilson_interval(found.accuracy, len(found)))
+    return {name: found.accuracy, f"{name}_error": found.standard_error, f"{name}_interval": interval}
+
+
+def classifies(model: nn.Module, example: Batch, data_name: str) -> bool:
+    """Any target but a class belongs to a regression, or gives a sample several labels."""
+    scores = class_scores(try_out(model, example, data_name))
+    has_class_targets = example.target is None or class_labels(example.target) is not None
+    return scores is not None and len(scores) == example.size and has_class_targets
 
 
 def try_out(model: Callable[..., Any], example: Batch, data_name: str) -> Any:
@@ -117,62 +90,3 @@ def try_out(model: Callable[..., Any], example: Batch, data_name: str) -> Any:
             return Placement.of(model)(example).run(model)
     except (RuntimeError, TypeError, AssertionError, ValueError) as error:
         raise SecateurError(f"the model does not run on {data_name}: {first_line(error)}") from error
-
-
-def _own_score(job: Job, model: nn.Module) -> float:
-    score = job.metric(copy_of(model))  # type: ignore[misc]
-    if not isinstance(score, SupportsFloat) or not math.isfinite(score):
-        raise SecateurError(f"evaluate must return one finite number, not {score!r:.60}")
-    return float(score)
-
-
-def _has_class_targets(example: Batch) -> bool:
-    """Or none. Any other target belongs to a regression, or gives a sample several labels."""
-    return example.target is None or class_labels(example.target) is not None
-
-
-def _without_stray_labels(samples: Samples, classes: int) -> Samples:
-    """Labels that nothing relies on may be anything. They count only if all are classes of the model."""
-    labels = (class_labels(batch.target) for batch in samples.batches(16))
-    if all(distributed.gathered(all(x is not None and 0 <= x.min() <= x.max() < classes for x in labels))):
-        return samples
-    return _unlabelled(samples)
-
-
-def _unlabelled(samples: Samples) -> Samples:
-    return replace(samples, read=lambda chosen: replace(samples.read(chosen), target=None))
-
-
-def _output_error(job: Job, model: nn.Module, samples: Samples) -> dict[str, float] | None:
-    """The norm of the outputs' change over their norm, in percent, averaged over the output tensors."""
-    errors = []
-    placement = Placement.of(job.model)
-    with evaluating(job.model), evaluating(model), without_tf32():
-        for span in track(samples.spans(2), "Comparing outputs"):
-            pairs = _outputs(job, model, placement(samples.fetch(span)))
-            errors += [
-                float((got - want).norm() / want.norm())
-                for want, got in pairs
-                if want.is_floating_point() and want.shape == got.shape and want.any()
-            ]
-    errors = [error for share in distributed.gathered(errors) for error in share if math.isfinite(error)]
-    return {"after": 100 * fmean(errors), "samples": len(samples)} if errors else None
-
-
-def _outputs(job: Job, model: nn.Module, batch: Batch) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
-    """A detector is made to pick the original's boxes, so that the two outputs line up."""
-    if not job.graph.route.tape.dynamic:
-        wanted, got = (tensors_in(batch.map_inputs(torch.clone).run(m)) for m in (job.model, model))
-    else:
-        script = record(job.model, batch)
-        wanted, got = _replayed(script, batch), _replayed(record(model, batch, script=script), batch)
-    return zip(wanted, got, strict=False)
-
-
-def _replayed(tape: Tape, batch: Batch) -> list[torch.Tensor]:
-    if tape.failure:
-        return []
-    with torch.inference_mode():
-        run = Run(Program(tape), batch)
-        run.until(None)
-    return [run[value] for value in tape.outputs]

@@ -10,7 +10,7 @@ _SHOWN_RATES = (0.25, 0.5, 0.75, 0.9)
 def training(report: Report) -> Table:
     history = report["training"]
     facts = {
-        f"Accuracy on {name}": f"{percent(x['accuracy'], x['accuracy_error'])} of {x['images']:,} images"
+        f"Accuracy on {name}": f"{percent(x['accuracy'], x['images'])} of {x['images']:,} images"
         for name, x in report["scores"].items()
     } | {
         "Trained on": f"{report['images']:,} images in {report['classes']:,} classes",
@@ -40,7 +40,7 @@ def comparison(report: Report) -> Table:
 
     def figures(row: Report) -> list[str]:
         costs = (f"{count(row[key])} ({row[key] / whole[key]:.1%})" for key in ("macs", "params"))
-        return [percent(row["accuracy"], row["accuracy_error"]), *costs]
+        return [percent(row["accuracy"], report["samples"]), *costs]
 
     rows = [
         [
@@ -53,7 +53,7 @@ def comparison(report: Report) -> Table:
         for row in report["rows"]
     ]
     notes = [
-        f"Scored on {report['scored_on']}; ± is one standard error.",
+        f"Scored on {report['samples']:,} {report['scored_on']} images, with 95% intervals.",
         f"Epochs of final training: {report['epochs']:g}. Search images are those trained on before it.",
     ]
     columns = ["Method", report["kind"], "Accuracy", "MACs", "Parameters", "Search images", "Seconds"]

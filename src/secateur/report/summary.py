@@ -13,12 +13,14 @@ from torch import nn
 from secateur import distributed
 from secateur.budget import Budget
 from secateur.data import Batch
+from secateur.deploy.runtimes import processor_name
 from secateur.goals import Outcome
 from secateur.graph import Graph
 from secateur.graph.plain import unwrapped
 from secateur.graph.record import record
 from secateur.methods import Job, Method, Pruned
 from secateur.report import anatomy
+from secateur.report.wording import without_folders
 from secateur.storage import lineage_of, weights_file
 from secateur.train.running import Placement
 
@@ -42,7 +44,8 @@ def summarise(
         "parameters": _pair(map(anatomy.parameter_count, (job.model, result))),
         "file_bytes": _pair(len(weights_file(model)) for model in (original, result)),
         "activation_bytes": _pair(anatomy.peak_activation_bytes(tape, example.size) for tape in tapes),
-        "latency": asdict(timing) | {"where": str(timing.runtime)},
+        "latency": asdict(timing)
+        | {"where": str(timing.runtime), "processor": processor_name(timing.runtime)},
         "layers": _widths(graph, pruned),
         "removed_blocks": pruned.blocks,
         "stages": _stages(job, outcome, example, macs),
@@ -56,7 +59,7 @@ def summarise(
 
 def model_name(model: nn.Module) -> str:
     origin = lineage_of(model).origin
-    return origin.spec if origin else type(unwrapped(model)).__name__
+    return without_folders(origin.spec) if origin else type(unwrapped(model)).__name__
 
 
 def provenance(model: nn.Module, seed: int) -> dict[str, Any]:

@@ -6,15 +6,14 @@ from typing import Any
 
 from secateur.report.table import Table
 from secateur.report.wording import change, count, rounded, size
+from secateur.train.intervals import Z_95, wilson_interval
 
 Report = Mapping[str, Any]
 
 SOURCES = {
     "test": "test samples",
-    "val": "validation samples, which a search may have used too",
-    "spare": "samples of the data that calibration did not use",
-    "training": "samples that were also trained on, which flatters the result",
-    "calibration": "calibration samples, which flatters the result",
+    "val": "validation samples",
+    "spare": "samples held out of the data",
 }
 _COSTS = (
     ("MACs", "macs", count),
@@ -43,12 +42,12 @@ def headline(report: Report) -> Table:
         [name, text(report[key]["before"]), text(report[key]["after"]), change(**report[key])]
         for name, key, text in _COSTS
     ]
-    quality, latency = report["quality"], report["latency"]
+    latency = report["latency"]
     low, high = latency["after"]["speedup_interval"]
     notes = [
-        f"Scored on {quality['samples']:,} {SOURCES[quality['source']]}."
-        + " ± is one standard error." * ("agreement" in quality),
-        f"Latency: median (quartiles) in {latency['where']}. "
+        _scoring(report["quality"]),
+        *_promise(report["budget"]),
+        f"Latency: median (quartiles) in {latency['where']} ({latency['processor']}). "
         f"The speed-up's 95% interval is {low:.2f} to {high:.2f}.",
         f"Pruning took {rounded(report['seconds'])} s, measuring {rounded(report['measuring_seconds'])} s.",
     ]
@@ -56,17 +55,38 @@ def headline(report: Report) -> Table:
     return Table(title(report), ["", "Before", "After", "Change"], rows, notes)
 
 
+def _scoring(quality: Report) -> str:
+    if quality["source"] is None:
+        return "Not scored, because the pruning has seen every sample. Give others as test data."
+    note = f"Scored on {quality['samples']:,} {SOURCES[quality['source']]}"
+    if quality["left_out"]:
+        note += f", leaving out {quality['left_out']:,} that repeat others or that the pruning has seen"
+    note += ", with 95% intervals." if "agreement" in quality else "."
+    return note + (
+        f" There is no accuracy, because {fault}." if (fault := quality.get("label_fault")) else ""
+    )
+
+
+def _promise(budget: Report) -> list[str]:
+    if not budget.get("validation_samples"):
+        return []
+    return [
+        f"On the {budget['validation_samples']:,} validation samples that chose its size, it loses "
+        f"{budget['drop']:.2f} points, or {budget['drop_bound']:.2f} with the margin for luck."
+    ]
+
+
 def _quality(report: Report) -> list[list[str]]:
     quality, rows = report["quality"], []
     if accuracy := quality.get("accuracy"):
-        before, after = (percent(accuracy[x], accuracy[f"{x}_error"]) for x in ("before", "after"))
-        gain = f"{accuracy['after'] - accuracy['before']:+.2f} ±{accuracy['change_error']:.2f} points"
+        before, after = (percent(accuracy[x], quality["samples"]) for x in ("before", "after"))
+        gain = f"{accuracy['after'] - accuracy['before']:+.2f} ±{Z_95 * accuracy['change_error']:.2f} points"
         rows.append(["Accuracy", before, after, gain])
     if score := report.get("score"):
         before, after = score["before"], score["after"]
         rows.append(["Your score", f"{before:.4g}", f"{after:.4g}", f"{after - before:+.3g}"])
     if not accuracy and (agreement := quality.get("agreement")):
-        rows.append(["Agreement with the original", "", percent(*agreement.values()), ""])
+        rows.append(["Agreement with the original", "", percent(agreement["after"], quality["samples"]), ""])
     if error := quality.get("output_error"):
         rows.append(
             ["Relative output error", "", f"{rounded(error['after'])}%", f"{error['samples']:,} samples"]
@@ -74,8 +94,14 @@ def _quality(report: Report) -> list[list[str]]:
     return rows
 
 
-def percent(value: float, error: float) -> str:
-    return f"{value:.2f}% ±{error:.2f}"
+def percent(value: float, samples: int) -> str:
+    """With its 95% interval."""
+    return "{:.2f}% ({:.2f}–{:.2f})".format(value, *wilson_interval(value, samples))
+
+
+def is_clear_speedup(latency: Report) -> bool:
+    low, high = latency["after"]["speedup_interval"]
+    return not low <= 1 <= high
 
 
 def _latency(latency: Report) -> list[str]:
@@ -83,7 +109,10 @@ def _latency(latency: Report) -> list[str]:
         "{} ms ({}–{})".format(*map(rounded, (latency[x]["median_ms"], *latency[x]["quartiles_ms"])))
         for x in ("before", "after")
     )
-    return ["Latency", before, after, f"{latency['after']['speedup']:.2f}× as fast"]
+    speedup = f"{latency['after']['speedup']:.2f}× as fast" + ", within noise" * (
+        not is_clear_speedup(latency)
+    )
+    return ["Latency", before, after, speedup]
 
 
 def classes(report: Report) -> Table:
@@ -123,7 +152,7 @@ def reproduction(report: Report) -> Table:
         "Processes": report.get("processes"),
         "Versions": report.get("versions"),
     }
-    return facts_table("To reproduce", {name: x for name, x in facts.items() if x not in (None, {})})
+    return facts_table("To reproduce", facts)
 
 
 def inspection(report: Report) -> list[Table]:
@@ -158,7 +187,7 @@ def inspection(report: Report) -> list[Table]:
 
 
 def facts_table(name: str, facts: Mapping[str, Any]) -> Table:
-    return Table(name, ["", ""], [[key, cell(value)] for key, value in facts.items()])
+    return Table(name, ["", ""], [[key, cell(value)] for key, value in facts.items() if cell(value)])
 
 
 def records_table(name: str, records: Sequence[Mapping[str, Any]]) -> Table:
@@ -196,5 +225,5 @@ def cell(value: Any) -> str:
         case Mapping():
             return ", ".join(f"{key} {cell(item)}" for key, item in value.items() if item is not None)
         case list() | tuple():
-            return f"[{', '.join(map(cell, value))}]"
+            return f"[{', '.join(map(cell, value))}]" if value else ""
     return str(value)

@@ -4,10 +4,11 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import nn
 
+from secateur.checksum import read_checked, sealed
 from secateur.distributed import rank
 from secateur.errors import SecateurError
 from secateur.graph.modes import set_mode
@@ -43,7 +44,7 @@ def weights_file(model: nn.Module) -> bytes:
         name: tensor.detach().to("cpu", copy=True).contiguous()  # safetensors refuses views of one storage
         for name, tensor in named_tensors(plain_copy(model)).items()
     }
-    return safetensors.torch.save(tensors)
+    return sealed(tensors)
 
 
 def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
@@ -92,7 +93,7 @@ def _full_size(folder: str | Path, lineage: Lineage, model: nn.Module | None) ->
 
 def _fill(model: nn.Module, path: Path) -> None:
     try:
-        saved = safetensors.torch.load_file(path)
+        saved = read_checked(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise SecateurError(f"{path}: missing or damaged ({error})") from error
     _require_numbers(saved, str(path))

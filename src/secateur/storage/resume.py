@@ -43,18 +43,19 @@ def resumable(out: str | Path, settings: Mapping[str, Any]) -> Iterator[Path]:
                 _discard(folder)
 
 
-def claim(folder: Path, settings: Mapping[str, Any]) -> None:
-    """The same guard for a library call's own folder, which stays. Every rank must call this."""
+def claim(folder: Path, settings: Mapping[str, Any]) -> bool:
+    """The same guard for a library call's own folder, which stays. True if it has work to resume."""
 
-    def start() -> None:
-        if _has_checkpoints(folder):
+    def start() -> bool:
+        if is_resumed := _has_checkpoints(folder):
             _require_same(folder / _CALL, settings)
         else:
             with explained(folder):
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / _CALL).write_text(_stamp(settings))
+        return is_resumed
 
-    on_first(start)
+    return on_first(start)
 
 
 def _stamp(settings: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """The one training loop, and the evaluation, that all pruning methods share."""
 
 from secateur.train.checkpoints import Checkpoints
-from secateur.train.evaluation import Predictions, evaluate, paired_error, predict
+from secateur.train.evaluation import Predictions, evaluate, paired_error, predict, predict_together
 from secateur.train.history import History
 from secateur.train.loop import fit
 from secateur.train.settings import Training
@@ -17,4 +17,5 @@ __all__ = [
     "fit",
     "paired_error",
     "predict",
+    "predict_together",
 ]

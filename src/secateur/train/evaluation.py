@@ -1,12 +1,12 @@
-"""A classifier's predictions, its accuracy, and how far to trust the figure."""
+"""A classifier's predictions and its accuracy."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from secateur import distributed
@@ -14,8 +14,12 @@ from secateur.data import Batch, Samples
 from secateur.errors import SecateurError
 from secateur.precision import without_tf32
 from secateur.progress import track
+from secateur.train import intervals
 from secateur.train.labels import check_range, class_labels, class_scores
 from secateur.train.running import Placement, evaluating
+
+Classifier = Callable[..., Any]
+"""A module, or any callable from tensors to tensors."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,7 @@ class Predictions:
     """The likeliest classes, best first."""
     top_probabilities: torch.Tensor
     labels: torch.Tensor | None
+    class_count: int
 
     def __len__(self) -> int:
         return len(self.top_classes)
@@ -37,7 +42,8 @@ class Predictions:
     @property
     def correct(self) -> torch.Tensor:
         if self.labels is None:
-            raise SecateurError("accuracy needs a class label for each sample")
+            raise SecateurError("accuracy needs an integer class label for each sample; or pass `evaluate`")
+        check_range(self.labels, self.class_count)
         return self.classes == self.labels
 
     @property
@@ -48,56 +54,74 @@ class Predictions:
     @property
     def standard_error(self) -> float:
         """Of the accuracy, in points."""
-        return _standard_error(self.correct.double())
+        return intervals.standard_error(self.accuracy, len(self))
 
 
 def paired_error(first: Predictions, second: Predictions) -> float:
     """The standard error, in points, of the difference between two accuracies on the same samples."""
-    return _standard_error(first.correct.double() - second.correct.double())
+    was, now = first.correct, second.correct
+    return intervals.difference_error(int((was & ~now).sum()), int((now & ~was).sum()), len(first))
 
 
-def _standard_error(values: torch.Tensor) -> float:
-    return 100 * float(values.std(correction=0)) / math.sqrt(len(values))
-
-
-def evaluate(model: Callable[..., Any], samples: Samples, *, batch_size: int | None = None) -> Predictions:
+def evaluate(model: Classifier, samples: Samples, *, batch_size: int | None = None) -> Predictions:
     """`predict`, on samples that must have class labels."""
     if class_labels(samples.example().target) is None:
         raise SecateurError("accuracy needs an integer class label for each sample; or pass `evaluate`")
-    return predict(model, samples, batch_size=batch_size)
+    found = predict(model, samples, batch_size=batch_size)
+    check_range(found.labels, found.class_count)  # type: ignore[arg-type]
+    return found
 
 
 def predict(
-    model: Callable[..., Any], samples: Samples, *, top: int = 1, batch_size: int | None = None
+    model: Classifier, samples: Samples, *, top: int = 1, batch_size: int | None = None
 ) -> Predictions:
-    """Classify with a module, or any callable from tensors to tensors. Each process gets every row."""
-    placement, example = Placement.of(model), samples.example(1)
-    with evaluating(model), without_tf32():
-        if isinstance(model, nn.Module):
-            placement = placement.fastest(lambda place: place(samples.example()).run(model))
+    return predict_together([model], samples, top=top, batch_size=batch_size)[0]
+
+
+def predict_together(
+    models: Sequence[Classifier], samples: Samples, *, top: int = 1, batch_size: int | None = None
+) -> list[Predictions]:
+    """In one pass, so that all see the very same tensors. Each process gets every row."""
+    with ExitStack() as stack, without_tf32():
+        for model in models:
+            stack.enter_context(evaluating(model))
+        places = [_fastest_placement(model, samples) for model in models]
+        size = batch_size or places[0].pass_size(samples.example(1))
         # One growing block: small tensors kept between the passes' large ones would fragment the heap.
         rows, width = bytearray(), 0
-        for span in track(samples.spans(batch_size or placement.pass_size(example)), "Classifying"):
-            part = _classify(model, placement(samples.fetch(span)), top)
-            width = 1 + part.shape[1]
-            rows += F.pad(part, (1, 0), value=span.start).numpy().tobytes()
+        for span, batch in zip(track(samples.spans(size), "Classifying"), samples.batches(size), strict=True):
+            copies = [*(batch.copy() for _ in models[1:]), batch]  # a model may change its input in place
+            parts = [_classify(m, place(x), top) for m, place, x in zip(models, places, copies, strict=True)]
+            part = torch.column_stack([torch.full((len(parts[0]),), float(span.start)).double(), *parts])
+            rows += part.numpy().tobytes()
+            width = part.shape[1]
     shares = distributed.gathered((rows, width))
     table = torch.cat([torch.frombuffer(x, dtype=torch.float64).view(-1, n) for x, n in shares if n])
-    table = table[table[:, 0].argsort(stable=True)]
-    labels, (classes, probabilities) = table[:, 1], table[:, 2:].chunk(2, 1)
-    predictions = Predictions(classes.long(), probabilities.float(), None if labels[0] < 0 else labels.long())
-    if predictions.top_probabilities.isnan().any():
-        raise SecateurError("the model's output holds NaN or infinity")
-    return predictions
+    return [_predictions(part) for part in table[table[:, 0].argsort(stable=True), 1:].chunk(len(models), 1)]
 
 
-def _classify(model: Callable[..., Any], batch: Batch, top: int) -> torch.Tensor:
-    """For each sample: its label or -1, the likeliest classes, and their probabilities."""
+def _fastest_placement(model: Classifier, samples: Samples) -> Placement:
+    plain = Placement.of(model)
+    if not isinstance(model, nn.Module):
+        return plain
+    return plain.fastest(lambda place: place(samples.example()).run(model))
+
+
+def _classify(model: Classifier, batch: Batch, top: int) -> torch.Tensor:
+    """For each sample: its label or NaN, the class count, the likeliest classes and their probabilities."""
     scores = class_scores(batch.run(model))
     if scores is None:
         raise SecateurError("the model's output is not a row of class scores per sample; pass `evaluate`")
-    probabilities, classes = scores.softmax(1).topk(min(top, scores.shape[1]))
-    if (labels := class_labels(batch.target)) is not None:
-        check_range(labels := labels.cpu(), scores.shape[1])
-    columns = torch.full((len(scores),), -1) if labels is None else labels, classes, probabilities
+    (count, class_count), labels = scores.shape, class_labels(batch.target)
+    probabilities, classes = scores.softmax(1).topk(min(top, class_count))
+    labels = torch.full((count,), math.nan) if labels is None else labels
+    columns = labels, torch.full((count,), class_count), classes, probabilities
     return torch.column_stack([column.cpu().double() for column in columns])
+
+
+def _predictions(table: torch.Tensor) -> Predictions:
+    labels, (classes, probabilities) = table[:, 0], table[:, 2:].chunk(2, 1)
+    if probabilities.isnan().any():
+        raise SecateurError("the model's output holds NaN or infinity")
+    known = None if labels.isnan().any() else labels.long()
+    return Predictions(classes.long(), probabilities.float(), known, int(table[0, 1]))

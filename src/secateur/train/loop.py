@@ -12,11 +12,11 @@ from secateur.data import Samples
 from secateur.errors import SecateurError
 from secateur.graph.modes import set_mode
 from secateur.progress import track
+from secateur.randomness import generators_restored
 from secateur.train.checkpoints import Checkpoints
 from secateur.train.history import History, has_converged
 from secateur.train.objective import Loss
-from secateur.train.running import Placement
-from secateur.train.schedule import Schedule, generators_restored
+from secateur.train.schedule import Schedule
 from secateur.train.settings import Training
 from secateur.train.step import Stepper
 from secateur.train.teacher import Teacher
@@ -48,7 +48,7 @@ def fit(
     try:
         if saved and "history" in saved:
             return History(**saved["history"])
-        with generators_restored(Placement.of(model).device), torch.enable_grad():
+        with generators_restored(), torch.enable_grad():
             schedule = Schedule(samples, settings, seed)
             if not schedule.steps:
                 return History([], converged=False, steps=0, images=0, seconds=0.0)
@@ -75,10 +75,10 @@ def _run(
     if saved:
         stepper.optimiser.load_state_dict(saved["optimiser"])
         losses, done, started = saved["losses"].to(device), saved["done"], started - saved["seconds"]
+    batches = schedule.batches(done)
     for step in track(range(done, schedule.steps), "Training"):
-        schedule.reseed(step, device)
-        rate = 1.0 if settings.constant_rate else schedule.rate(step)
-        loss = stepper(schedule.samples.fetch(schedule.positions(step)), rate)
+        schedule.reseed(step)
+        loss = stepper(next(batches), 1.0 if settings.constant_rate else schedule.rate(step))
         losses[step], done = distributed.total(loss) / distributed.world_size(), step + 1
         if done % _STEPS_BETWEEN_CHECKS == 0:
             _check_finite(losses)

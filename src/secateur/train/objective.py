@@ -85,8 +85,7 @@ def _cross_entropy_for(model: nn.Module, example: Batch) -> Loss | None:
         scores, labels = class_scores(output), target.flatten().long()
         if scores is None:
             raise SecateurError("in train mode the model does not return class scores; pass `loss`")
-        if labels.is_cpu:  # elsewhere the check would stall the device
-            check_range(labels, scores.shape[1])
+        check_range(labels, scores.shape[1])
         auxiliary = [x for x in tensors_in(output)[usual_outputs:] if x.shape == scores.shape]
         extra = sum(F.cross_entropy(x.float(), labels) for x in auxiliary)
         return F.cross_entropy(scores, labels) + _AUXILIARY_WEIGHT * extra

@@ -1,15 +1,13 @@
 """Each step's batch, learning rate and random numbers: all functions of the seed and the step."""
 
 import math
-import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
-import torch
 
 from secateur import distributed
-from secateur.data import Samples
+from secateur.data import Batch, Samples
+from secateur.randomness import reseed
 from secateur.train.running import elements_per_sample
 from secateur.train.settings import Training
 
@@ -29,15 +27,22 @@ class Schedule:
         self.steps_per_epoch = math.ceil(len(samples) / self.batch_size)
         by_epochs = math.ceil(settings.epochs * self.steps_per_epoch)
         self.steps = by_epochs if settings.steps is None else settings.steps
-        self._epoch, self._order = -1, np.empty(0)
 
-    def positions(self, step: int) -> np.ndarray:
-        """This process's share of a batch. An epoch's last batch is filled up from its first."""
-        epoch, place = divmod(step, self.steps_per_epoch)
-        if epoch != self._epoch:
-            order = np.random.default_rng([self.seed, epoch]).permutation(len(self.samples))
-            self._epoch, self._order = epoch, np.resize(order, (self.steps_per_epoch, self.batch_size))
-        return np.asarray(distributed.share(self._order[place]))
+    def batches(self, start: int) -> Iterator[Batch]:
+        """This process's share of each batch, from that step on."""
+        return self.samples.stream(self.indices(start))
+
+    def indices(self, start: int) -> Iterator[list[int]]:
+        """An epoch's last batch is filled up from its first."""
+        samples, per_epoch = self.samples, self.steps_per_epoch
+        for epoch in range(start // per_epoch, math.ceil(self.steps / per_epoch)):
+            chance, drawn = np.random.default_rng([self.seed, epoch]), samples.indices
+            if samples.redraw:
+                fresh = samples.redraw(int(chance.integers(2**32)), drawn)
+                drawn = fresh if len(fresh) else drawn
+            order = np.resize(chance.permutation(drawn), (per_epoch, self.batch_size))
+            for batch in order[max(0, start - epoch * per_epoch) : self.steps - epoch * per_epoch]:
+                yield np.asarray(distributed.share(batch)).tolist()
 
     def rate(self, step: int) -> float:
         """The share of the peak learning rate."""
@@ -46,22 +51,5 @@ class Schedule:
             return (step + 1) / warm_up
         return (1 + math.cos(math.pi * (step - warm_up) / (self.steps - warm_up))) / 2
 
-    def reseed(self, step: int, device: torch.device) -> None:
-        """Seed the global generators, which dropout and a user's own transforms draw on."""
-        seed = int(np.random.SeedSequence([self.seed, step, distributed.rank(), 1]).generate_state(1)[0])
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if device.type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(seed)
-
-
-@contextmanager
-def generators_restored(device: torch.device) -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+    def reseed(self, step: int) -> None:
+        reseed(int(np.random.SeedSequence([self.seed, step, distributed.rank(), 1]).generate_state(1)[0]))
