@@ -1,6 +1,7 @@
 import io
 import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -85,6 +86,23 @@ def test_prune_twice_then_export(secateur, trained, colours, quickly):
         assert theirs["predictions"][0] == pytest.approx(ours["predictions"][0], abs=1e-4)
     assert "only eval and predict" in secateur("inspect", "b.onnx").error
     assert "--force" in secateur("export", "b", "--out", "b.onnx").error
+
+
+def test_a_saved_folder_holds_no_path_and_no_image_unless_asked(secateur, own, colours):
+    prune = ["prune", *own, f"--data={colours}", "--keep-channels", "5%", "--method", "l1", "--epochs", 0]
+    assert secateur(*prune, "--out", Path("plain").resolve(), "--json").json["changed"]
+    shipped = b"".join(file.read_bytes() for file in Path("plain").iterdir())
+    for secret in (colours.parent, Path(__file__).parent, "data:image/webp", ".png"):
+        assert str(secret).encode() not in shipped
+    assert secateur(*prune, "--thumbnails", "--out", "pictured").status == 0
+    assert "data:image/webp" in Path("pictured/report.html").read_text()
+
+
+def test_train_does_not_score_copies_of_its_training_images(secateur, trained, colours):
+    shutil.copytree(colours / "test", "mixed")
+    shutil.copytree(colours / "train/red", "mixed/red/again")
+    train = ["train", trained, "--data", colours, "--test", "mixed", "--epochs", 1, "--out", "a", "--json"]
+    assert secateur(*train).json["scores"]["test"]["images"] == 30
 
 
 def test_the_test_split_decides_nothing(secateur, own, colours, quickly):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from devices import MisplacedError, pretend_device
-from methods.nets import Mixed, chain, labelled, quick_methods
+from methods.nets import Mixed, chain, labelled, quick_methods, trained
 from torch import nn
 
 import secateur
@@ -31,11 +31,21 @@ def prune_away(model, device, **options):
 
 @pytest.mark.parametrize("method", [Auto(), *quick_methods()], ids=lambda method: method.name)
 def test_each_method_keeps_its_tensors_on_the_working_device(method, brief_timing):
+    model = Mixed().eval() if method.name == "auto" else trained(chain(8, 8))
     with pretend_device() as device:
-        model = Mixed().eval() if method.name == "auto" else chain(8, 8)
         result = prune_away(model, device, method=method, epochs=0.5, val=labelled(64, seed=1))
         assert result.report["device"] == str(device)
         assert {x.device for x in result.model.state_dict().values()} == {torch.device("cpu")}
+
+
+def test_callbacks_are_called_on_the_device_that_the_model_came_from(brief_timing):
+    images, weights = labelled()[0], torch.ones(3)
+    callbacks = {
+        "evaluate": lambda model: model(images).detach().sum(),
+        "loss": lambda output, target: output.mean() + (output.detach() @ weights).mean(),
+    }
+    with pretend_device() as device:
+        assert "score" in prune_away(chain(8, 8), device, epochs=0.5, **callbacks).report
 
 
 def test_a_table_left_on_the_host_is_caught(monkeypatch):

@@ -74,7 +74,9 @@ def quick_methods(**shared):
 
 
 def job_and_target(model, data, method, channels, **options):
-    job = prepare(model, data, method, **{"epochs": 0, "device": "cpu"} | options)
+    job = prepare(
+        model, data, method, **{"epochs": 0, "device": "cpu", "least_val": "val" in options} | options
+    )
     return job, Target(job.graph, cost.channels(job.graph), channels)
 
 

@@ -20,7 +20,7 @@ class Branching(nn.Sequential):
 def job_of(model, count=150):
     images, _ = labelled(count)
     model[-1][-1].bias.data -= model(images).mean(0)
-    return job_and_target(model, labelled(), L1(), 4, val=(images, model(images).argmax(1)))[0]
+    return job_and_target(model, labelled(seed=7), L1(), 4, val=(images, model(images).argmax(1)))[0]
 
 
 def narrowed(job, index):
@@ -41,7 +41,7 @@ def operators(monkeypatch):
 def test_outputs_are_those_of_the_model_in_any_order_of_cuts(room, monkeypatch):
     monkeypatch.setattr(trials, "CACHED_BYTES", room)
     data = labelled(40)
-    job, _ = job_and_target(Mixed().eval(), data, L1(), 4, val=data)
+    job, _ = job_and_target(Mixed().eval(), labelled(seed=7), L1(), 4, val=data)
     cached, parent = trials.Trials(job.val, 16), job.model
     for turn, index in enumerate((3, 3, 5, 1, 4, 0, 5, 2, 4)):
         model = narrowed(job, index)
@@ -56,7 +56,7 @@ def test_scores_are_accuracies(kind):
     job = (
         job_of(model)
         if kind is nn.Sequential
-        else job_and_target(model, labelled(), L1(), 4, val=labelled(9))[0]
+        else job_and_target(model, labelled(), L1(), 4, val=labelled(9, seed=1))[0]
     )
     scorer, cut = Scorer(job, job.model), narrowed(job, 1)
     assert scorer(cut, scorer(job.model)).score == job.score(cut)

@@ -12,7 +12,7 @@ from secateur import storage
 from secateur.api.head import head_for, with_rows
 from secateur.api.models import build
 from secateur.api.setup import Device, working_copy
-from secateur.data import Samples, as_samples
+from secateur.data import Samples, Splits, as_samples
 from secateur.errors import SecateurError
 from secateur.images import ImageDataset, ImageSet, Preprocessing, mean_and_std
 from secateur.images.class_order import PROBED
@@ -58,7 +58,7 @@ def train(
     any, else from scratch. From scratch, inputs are normalised by the images' own mean and deviation; trained
     weights keep the preprocessing they know. `preprocessing` overrides both. A trained head keeps the
     classes that it knows. `hold_out` keeps that many images out of training, as `val`: the last of each
-    class. `val` and `test` are only scored, once, at the end.
+    class. `val` and `test` are only scored, once, at the end, less any copies of training images.
 
     The report is {"spec", "classes", "class_names", "preprocessing", "from_scratch", "images", "params",
     "training": History as JSON, "scores": {"val" or "test": {"accuracy", "accuracy_error", "images"}}}.
@@ -109,7 +109,11 @@ def train(
         samples, scored["val"] = samples[kept], samples[held_out]
     settings = replace(training or Training(epochs=EPOCHS), from_scratch=fresh)
     settings = settings if epochs is None else replace(settings, epochs=epochs)
-    history = fit(model, samples, settings, seed=seed, checkpoints=Checkpoints(checkpoints))
+    splits = Splits(samples, seed=seed)
+    history = fit(model, splits.train, settings, seed=seed, checkpoints=Checkpoints(checkpoints))
+    if scored and history.images >= len(samples):
+        splits.count_as_fitted(splits.train)  # a resumed run has not read them all
+    scored = {name: splits.unseen(split) for name, split in scored.items() if split.labelled}
     set_lineage(model, lineage)
     report = {
         "spec": origin.spec,
@@ -120,7 +124,7 @@ def train(
         "images": len(samples),
         "params": sum(parameter.numel() for parameter in model.parameters()),
         "training": history.to_json(),
-        "scores": {name: _score(model, split) for name, split in scored.items() if split.labelled},
+        "scores": {name: _score(model, split) for name, split in scored.items() if len(split)},
     }
     return Trained(model, report)
 

@@ -97,7 +97,8 @@ class Splits:
 
     def count_as_fitted(self, samples: Samples) -> None:
         """For a part of `train` that will be read later, or was read before an interruption."""
-        for _ in samples.batches(_PASS):
+        known = [index for share in distributed.gathered(list(self._fitted)) for index in share]
+        for _ in samples[~np.isin(samples.indices, known)].batches(_PASS):
             pass
 
     def unfitted(self, samples: Samples) -> Samples:

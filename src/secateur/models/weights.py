@@ -109,6 +109,8 @@ def _load(path: Path) -> Any:
         stand_ins: list[Any] = [(_Skipped, name) for name in _BOOKKEEPING]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)
+    except SecateurError:
+        raise
     except Exception as error:  # damaged files fail in many ways
         code = (
             re.search(r"GLOBAL ([\w.]+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None

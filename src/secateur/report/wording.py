@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-_ABSOLUTE_FOLDERS = re.compile(r"(^|[=:])(?:/|[A-Za-z]:[\\/]|\\\\)(?:.*[\\/](?=[^\\/]))?")
+_ABSOLUTE_FOLDERS = re.compile(r"(^|[=:])(?:/(?:.*/(?=.))?|(?:[A-Za-z]:[\\/]|\\\\)(?:.*[\\/](?=.))?)")
 
 
 def without_folders(text: str) -> str:
