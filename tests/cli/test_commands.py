@@ -89,7 +89,7 @@ def test_prune_twice_then_export(secateur, trained, colours, quickly):
 
 
 def test_a_saved_folder_holds_no_path_and_no_image_unless_asked(secateur, own, colours):
-    prune = ["prune", *own, f"--data={colours}", "--keep-channels", "5%", "--method", "l1", "--epochs", 0]
+    prune = ["prune", *own, f"--data={colours}", "--keep-channels", "15%", "--method", "l1", "--epochs", 0]
     assert secateur(*prune, "--out", Path("plain").resolve(), "--json").json["changed"]
     shipped = b"".join(file.read_bytes() for file in Path("plain").iterdir())
     for secret in (colours.parent, Path(__file__).parent, "data:image/webp", ".png"):
