@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from secateur.data import Batch
+from secateur.engine.calibration import Pass
 from secateur.errors import SecateurError, first_line
 from secateur.graph.replay import Program, Run
 from secateur.graph.rules import RULES, layers
 from secateur.graph.tape import Op, aten
 
 # These steps cannot make a finite gradient infinite, and are too many to check for nothing.
-_REGULAR = ("Convolution", "Mm", "Add", "NativeBatchNorm", "CudnnBatchNorm", "Relu", "View", "_Tap")
+_REGULAR = ("Convolution", "Mm", "Add", "NativeBatchNorm", "CudnnBatchNorm", "Relu", "View", "Tap")
 
 
 class DifferentiableRun(Run):
@@ -63,6 +64,31 @@ class DifferentiableRun(Run):
                     node.register_hook(_finite)
         with _refusing("the model"):
             torch.autograd.backward(outputs, seeds, inputs=[leaf])
+
+
+class Tap(torch.autograd.Function):
+    """Passes a tensor on, and reports the part of its gradient that comes back this way."""
+
+    @staticmethod
+    def forward(ctx, tensor, anchor, report):  # type: ignore[no-untyped-def]
+        ctx.report = report
+        ctx.save_for_backward(tensor)
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx, gradient):  # type: ignore[no-untyped-def]
+        ctx.report(*ctx.saved_tensors, gradient)
+        return gradient, None, None
+
+
+def judged_values(one: Pass) -> set[int]:
+    """The values whose change counts as damage."""
+    tape = one.program.tape
+    outputs = {value for value in tape.outputs if tape.values[value].is_float and tape.values[value].live}
+    if outputs and not tape.dynamic:
+        return outputs
+    # Thresholds and argmax hide changes from a gradient, so judge the layers whose outputs all stay.
+    return {tape.ops[layer.op].outputs[0] for layer in one.route.layers if not layer.outputs.any()} or outputs
 
 
 def _storage(tensor: torch.Tensor) -> int:

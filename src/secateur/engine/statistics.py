@@ -11,7 +11,7 @@ from secateur import distributed
 from secateur.data import Samples
 from secateur.engine import heap
 from secateur.engine.calibration import Calibration, Pass
-from secateur.engine.gradients import DifferentiableRun
+from secateur.engine.gradients import DifferentiableRun, Tap, judged_values
 from secateur.engine.products import add_lower_gram, mirrored
 from secateur.engine.weights import offsets
 from secateur.errors import SecateurError
@@ -141,7 +141,7 @@ def watch(one: Pass, inflows: Inflows, watcher: Watcher, *, gradients: bool = Tr
     readers: dict[int, list[tuple[Inflow, Reader]]] = {}
     for key, reader, _ in _readers(one.route):
         readers.setdefault(reader.op, []).append((inflows[key], reader))
-    tape, judged = one.program.tape, _judged(one)
+    tape, judged = one.program.tape, judged_values(one)
     anchor = torch.zeros((), requires_grad=True)
     outputs, inner = [], judged - set(tape.outputs)
     with torch.set_grad_enabled(gradients):
@@ -151,7 +151,7 @@ def watch(one: Pass, inflows: Inflows, watcher: Watcher, *, gradients: bool = Tr
             for inflow, reader in readers.get(index, ()):
                 value = one.input_of(reader)
                 if gradients:
-                    own[value] = _Tap.apply(own.get(value, run[value]), anchor, partial(watcher, inflow))
+                    own[value] = Tap.apply(own.get(value, run[value]), anchor, partial(watcher, inflow))
                 else:
                     watcher(inflow, run[value], None)
             outputs += [x.clone() for v, x in zip(op.outputs, run.step(own), strict=True) if v in inner]
@@ -160,31 +160,6 @@ def watch(one: Pass, inflows: Inflows, watcher: Watcher, *, gradients: bool = Tr
         if outputs and isinstance(run, DifferentiableRun):
             noise = torch.Generator(outputs[0].device).manual_seed(one.seed)
             run.backward(outputs, [_direction(x.detach(), noise) for x in outputs], anchor)
-
-
-class _Tap(torch.autograd.Function):
-    """Passes a tensor on, and reports the part of its gradient that comes back this way."""
-
-    @staticmethod
-    def forward(ctx, tensor, anchor, report):  # type: ignore[no-untyped-def]
-        ctx.report = report
-        ctx.save_for_backward(tensor)
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx, gradient):  # type: ignore[no-untyped-def]
-        ctx.report(*ctx.saved_tensors, gradient)
-        return gradient, None, None
-
-
-def _judged(one: Pass) -> set[int]:
-    """The values whose change counts as damage."""
-    tape = one.program.tape
-    outputs = {value for value in tape.outputs if tape.values[value].is_float and tape.values[value].live}
-    if outputs and not tape.dynamic:
-        return outputs
-    # Thresholds and argmax hide changes from a gradient, so judge the layers whose outputs all stay.
-    return {tape.ops[layer.op].outputs[0] for layer in one.route.layers if not layer.outputs.any()} or outputs
 
 
 def _direction(output: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
