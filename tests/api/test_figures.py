@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from scipy.stats import binomtest
 from torch.utils.data import DataLoader, Dataset, Subset
+from torchvision.datasets import ImageFolder
+from torchvision.transforms.functional import to_tensor
 
 import secateur
 from secateur import SecateurError, Training
@@ -15,6 +18,7 @@ from secateur.data import Splits, as_samples
 from secateur.methods import Rank
 from secateur.report.mistakes import classes_that_lost
 from secateur.train import Predictions
+from secateur.train.chance import label_fault
 from secateur.train.intervals import wilson_interval
 
 
@@ -65,6 +69,58 @@ def test_a_random_transform_does_not_hide_a_shared_sample(net, images, labels):
     dataset = Noisy(images, labels)
     data, test = (as_samples(Subset(dataset, part), net) for part in (range(30), range(20, 48)))
     assert Splits(data, test=test).test.indices.tolist() == list(range(10, 28))
+
+
+class Pixels(Dataset):
+    """Laid out as torchvision's CIFAR10 is."""
+
+    def __init__(self, data, transform):
+        self.data, self.transform = data, transform
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.transform(self.data[index]), 0
+
+
+@pytest.mark.parametrize("kind", ["files", "pixels"])
+def test_a_random_transform_does_not_hide_a_copy(net, tmp_path, kind):
+    pixels = np.random.default_rng(0).integers(256, size=(30, 6, 6, 3), dtype=np.uint8)
+
+    def samples(name, rows):
+        def transform(image):
+            return to_tensor(image) + torch.randn(3, 6, 6)
+
+        (tmp_path / name / "class").mkdir(parents=True)
+        for number, image in enumerate(pixels[rows]):
+            Image.fromarray(image).save(tmp_path / name / "class" / f"{number}.png")
+        dataset = (
+            ImageFolder(tmp_path / name, transform) if kind == "files" else Pixels(pixels[rows], transform)
+        )
+        return as_samples(dataset, net)
+
+    val, test = samples("val", [*range(15, 25), 24]), samples("test", [*range(30), 29])
+    splits = Splits(samples("data", range(20)), val, test, least_val=1)
+    assert (len(splits.val), len(splits.unseen(splits.test))) == (5, 5)
+
+
+def test_repeats_do_not_narrow_an_interval(prune, net, images, labels):
+    data = torch.randn(40, 3, 6, 6)
+    quality = prune(net, data, test=images[:8].repeat(50, 1, 1, 1), keep_macs=0.5).report["quality"]
+    assert (quality["samples"], quality["left_out"]) == (8, 392)
+    drawn = DataLoader(Noisy(images, labels), 8, sampler=[*range(10)] * 40)
+    assert len(Splits(as_samples(data, net), as_samples(drawn, net), least_val=300).val) == 10
+
+
+@pytest.mark.parametrize(("right", "is_luck"), [(6, True), (12, False)])
+def test_a_few_labels_must_beat_chance_by_more_than_luck(right, is_luck):
+    labels = torch.arange(30) % 10
+    guesses = torch.where(torch.arange(30) < right, labels, (labels + 1 + torch.arange(30) // 10) % 10)
+    fault = label_fault(Predictions(guesses[:, None], torch.ones(30, 1), labels, 10), decisive=True)
+    assert fault == (
+        "the unpruned model scores 20.0%, which on 30 samples may be chance (10.0%)" if is_luck else None
+    )
 
 
 def test_samples_that_decided_are_not_scored(prune, net, images, labels):

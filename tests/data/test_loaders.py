@@ -3,10 +3,17 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, RandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    RandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from secateur import Training
-from secateur.data import as_samples, memory
+from secateur.data import as_samples, example_of, memory
 from secateur.train.schedule import Schedule
 
 X = torch.arange(200.0)[:, None]
@@ -38,7 +45,7 @@ def open_in_worker(_):
 
 
 def values(samples):
-    return sorted(torch.cat([batch.args[0] for batch in samples.batches(64)]).flatten().tolist())
+    return sorted(torch.cat([batch.args[0].flatten() for batch in samples.shuffled(0).batches(64)]).tolist())
 
 
 @pytest.mark.parametrize(
@@ -51,11 +58,18 @@ def values(samples):
         DataLoader(NUMBERS, 16, collate_fn=lambda items: 2 * torch.stack([x for (x,) in items])),
         DataLoader(InWorker(), 16, num_workers=1, worker_init_fn=open_in_worker),
         DataLoader(list(X.split(16)), batch_size=None),
+        DataLoader(NUMBERS, 16, drop_last=True),
+        DataLoader(NUMBERS, 16, sampler=DistributedSampler(NUMBERS, 2, 0)),
+        DataLoader(NUMBERS, 16, collate_fn=lambda items: torch.stack([x for (x,) in items if x % 2])),
+        DataLoader({f"key {n}": x for n, x in enumerate(X)}, 16, sampler=["key 7", "key 2"]),
+        DataLoader([x.repeat(1 + n // 100) for n, x in enumerate(X)], 50),
     ],
 )
 def test_the_samples_are_those_that_it_yields(loader):
     yielded = [x if torch.is_tensor(x) else x[0] for x in loader]
-    assert values(as_samples(loader, nn.Identity())) == sorted(torch.cat(yielded).flatten().tolist())
+    assert values(as_samples(loader, nn.Identity())) == sorted(
+        torch.cat([x.flatten() for x in yielded]).tolist()
+    )
 
 
 def test_a_subclass_too_large_for_memory_is_still_read_whole(monkeypatch):
@@ -83,4 +97,5 @@ def test_no_generator_moves():
 
     before = states()
     values(as_samples(DataLoader(NUMBERS, 16, shuffle=True, generator=own), nn.Identity()))
+    example_of(DataLoader(NUMBERS, 16, shuffle=True, generator=own), nn.Identity())
     assert states() == before

@@ -61,6 +61,11 @@ def everything(data, model=None):
 LABELLED = {
     "loader": lambda: DataLoader(PAIRS, batch_size=10),
     "shuffling loader": lambda: DataLoader(PAIRS, batch_size=4, shuffle=True, drop_last=True),
+    "loader of arrays and lists": lambda: DataLoader(
+        range(10), 4, collate_fn=lambda rows: (X[rows].numpy(), Y[rows].tolist())
+    ),
+    "loader of single samples": lambda: DataLoader(PAIRS, batch_size=None),
+    "pair of arrays in a list": lambda: [X.numpy(), Y.numpy()],
     "loader with a batch sampler": lambda: DataLoader(PAIRS, batch_sampler=[range(4), range(4, 10)]),
     "dataset": lambda: PAIRS,
     "subset": lambda: Subset(PAIRS, range(10)),

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
+from secateur import distributed
 from secateur.data import memory
 from secateur.data.batch import Batch
 from secateur.data.reader import BatchReader
@@ -19,20 +20,22 @@ from secateur.errors import SecateurError
 from secateur.randomness import generators_restored, reseed
 
 _MOST_DRAWN = 20_000_000
+_PROBED = 64  # to show that samples can be regrouped, and that none is dropped
 
 
-def from_loader(loader: DataLoader, reader: BatchReader) -> Samples:
-    if not isinstance(loader.dataset, IterableDataset) and loader.batch_sampler is not None:
-        if type(loader) is DataLoader and type(loader.batch_sampler) is BatchSampler:
-            return _sampled(loader, reader)
+def from_loader(loader: DataLoader, reader: BatchReader) -> Samples | None:
+    """None if it must be played through as a stream."""
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        return None
+    with suppress(Exception):  # a fault of the loader's own shows again when it is played through
+        samples = _sampled(loader, reader)
+        is_plain = type(loader) is DataLoader and type(loader.batch_sampler) is BatchSampler
         # Other kinds may do anything to a batch, so they are played through if they fit in memory.
-        with suppress(Exception):
-            samples = _sampled(loader, reader)
-            if len(samples) * memory.bytes_in(samples.example(1)) > memory.STREAM_BYTES:
-                samples.shuffled(0).example(64)  # raises unless the loader follows our sampler
+        if is_plain or len(samples) * memory.bytes_in(samples.example(1)) > memory.STREAM_BYTES:
+            probe = samples.shuffled(0)[:_PROBED]
+            if sum(batch.size for batch in probe.stream(probe.chunks(_PROBED))) >= len(probe):
                 return samples
-    with _own_generators_restored(loader):
-        return memory.from_stream(map(reader, loader))
+    return None
 
 
 def steered(loader: DataLoader, reader: BatchReader) -> Read:
@@ -70,10 +73,12 @@ def _sampled(loader: DataLoader, reader: BatchReader) -> Samples:
 def _draw(loader: DataLoader, seed: int) -> np.ndarray:
     """The indices of one epoch, sorted."""
     batches: Any = loader.batch_sampler
-    sampler = batches.sampler if type(batches) is BatchSampler else chain.from_iterable(batches)
-    if isinstance(sampler, DistributedSampler):  # the processes share the work out themselves
+    # What `drop_last` leaves out of a shuffled epoch comes in another.
+    is_shuffled = type(batches) is BatchSampler and not isinstance(batches.sampler, SequentialSampler)
+    sampler = batches.sampler if is_shuffled else chain.from_iterable(batches)
+    if isinstance(sampler, DistributedSampler) and distributed.world_size() > 1:  # we share the work out
         return np.arange(len(sampler.dataset))  # type: ignore[arg-type]
-    with generators_restored(), _own_generators_restored(loader) as generators:
+    with generators_restored(), own_generators_restored(loader) as generators:
         reseed(seed)
         for generator in generators:
             generator.manual_seed(seed)
@@ -81,8 +86,9 @@ def _draw(loader: DataLoader, seed: int) -> np.ndarray:
 
 
 @contextmanager
-def _own_generators_restored(loader: DataLoader) -> Iterator[list[torch.Generator]]:
-    holders = loader, loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+def own_generators_restored(loader: Any) -> Iterator[list[torch.Generator]]:
+    batches = getattr(loader, "batch_sampler", None)
+    holders = loader, batches, *(getattr(holder, "sampler", None) for holder in (loader, batches))
     found = (getattr(holder, "generator", None) for holder in holders)
     states = {x: x.get_state() for x in found if isinstance(x, torch.Generator)}
     try:

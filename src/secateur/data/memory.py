@@ -2,11 +2,13 @@
 
 import random
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.data import Subset
 
 from secateur.data.batch import Batch, tensors_in
 from secateur.data.samples import Samples
@@ -38,12 +40,17 @@ def from_stream(batches: Iterable[Batch]) -> Samples:
 
 
 def frozen(samples: Samples) -> Samples:
-    """As many of the first samples as fit in memory, as tensors that are the same at every read."""
+    """One of each of the first samples that fit in memory, as tensors that are the same at every read."""
     if samples.repeatable:
         return samples
-    indices = samples.indices[: max(1, FROZEN_BYTES // bytes_in(samples.example(1)))].tolist()
-    size = min(64, samples.largest_batch or 64)
-    return from_batches(list(samples.stream([indices[n : n + size] for n in range(0, len(indices), size)])))
+    fitting = max(1, FROZEN_BYTES // bytes_in(samples.example(1)))
+    first = replace(samples, indices=np.fromiter(dict.fromkeys(samples.indices), np.int64))[:fitting]
+    held = from_batches([batch.copy() for batch in first.stream(first.chunks(64))])
+    return (
+        replace(held, dataset=Subset(first.dataset, first.indices.tolist()))
+        if len(held) == len(first)
+        else held
+    )
 
 
 def from_batches(batches: list[Batch]) -> Samples:

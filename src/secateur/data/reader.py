@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from numbers import Number
 from typing import Any
@@ -33,9 +34,11 @@ class BatchReader:
         self._stem = next((x for x in model.modules() if isinstance(x, _ConvNd | nn.Linear)), None)
 
     def __call__(self, raw: Any) -> Batch:
-        batch = self._read(raw)
+        batch = self._read(default_convert(raw))
         if not any(tensor.ndim for tensor in batch.inputs):
             raise SecateurError("a batch holds no tensor of samples")
+        if isinstance(batch.target, list) and all(map(_is_number, batch.target)):
+            return replace(batch, target=torch.tensor(batch.target))
         return batch
 
     def _read(self, raw: Any) -> Batch:
@@ -97,7 +100,7 @@ class BatchReader:
             label = next((item[key] for key in _LABEL_KEYS if key in item), None)
         else:
             label = item[-1] if isinstance(item, list | tuple) and len(item) == 2 else None
-        if isinstance(label, Number) or (isinstance(label, torch.Tensor) and not label.ndim):
+        if _is_number(label):
             return len(self._required) < 2
         first = next(iter(tensors_in(item)), None)
         if first is None or self._takes_list or not first.is_floating_point():
@@ -119,8 +122,13 @@ def collate(samples: list[Any]) -> Any:
         return default_collate(samples)
     except (TypeError, ValueError, RuntimeError) as error:
         raise SecateurError(
-            f"the samples do not stack into a batch; they must be tensors of one size ({first_line(error)})"
+            f"the samples do not stack into a batch ({first_line(error)}); they must be tensors of one size, "
+            "or come from a DataLoader with `batch_size=1`"
         ) from error
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Number) or (isinstance(value, torch.Tensor) and not value.ndim)
 
 
 def _is_numeric(value: Any) -> bool:

@@ -23,7 +23,7 @@ class Samples:
     largest_batch: int | None = None
     """Set where bigger batches may not collate. Batches that cannot be split count as one sample each."""
     dataset: Any = None
-    """What the indices refer to, unless the samples are held in memory."""
+    """What the indices refer to, if the samples came from a dataset."""
     repeatable: bool = True
     """False if the user's own code makes the tensors, so that two reads may differ."""
     redraw: Callable[[int, np.ndarray], np.ndarray] | None = None
@@ -65,6 +65,11 @@ class Samples:
         if (key := (self.read, *self.indices[positions])) not in self._examples:
             self._examples[key] = self.fetch(positions)
         return self._examples[key].copy()
+
+    def chunks(self, size: int) -> list[list[int]]:
+        """Batches of indices, for a pass that each process makes whole."""
+        size = min(size, self.largest_batch or size)
+        return [self.indices[start : start + size].tolist() for start in range(0, len(self), size)]
 
     def spans(self, size: int) -> list[slice]:
         """The positions of this process's share of the batches."""

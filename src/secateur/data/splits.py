@@ -1,18 +1,14 @@
 """Which samples are fitted on, which decide, and which give the figures."""
 
-import hashlib
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import tee
-from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import ConcatDataset, Subset
 
 from secateur import distributed
 from secateur.data.batch import Batch
+from secateur.data.fingerprints import Fingerprints, fingerprints_of, item_of
 from secateur.data.memory import frozen
 from secateur.data.samples import Read, Samples
 from secateur.errors import SecateurError
@@ -20,9 +16,6 @@ from secateur.errors import SecateurError
 CALIBRATION_SAMPLES = 1024
 _MOST_VALIDATED = 5000
 _PASS = 32
-
-Fingerprints = dict[int, list[bytes]]
-"""By the source's index. A batch that cannot be split has several."""
 
 
 class Splits:
@@ -90,7 +83,7 @@ class Splits:
             asked, sampled = (batches, batches) if isinstance(batches, list) else tee(batches)
             for batch, indices in zip(samples.read(sampled), asked, strict=True):
                 if not all(index in self._fitted for index in indices):
-                    self._fitted |= _fingerprints_of(batch, indices)
+                    self._fitted |= fingerprints_of(batch, indices, samples.dataset)
                 yield batch
 
         return replace(samples, read=read)
@@ -103,46 +96,31 @@ class Splits:
 
     def unfitted(self, samples: Samples) -> Samples:
         """One of each of these validation samples, less those that have been fitted on."""
-        rest = self._without(samples, set(), distinct=True)
+        rest = self._without(samples, set())
         if not len(rest):
             raise SecateurError("every validation sample is also in `data`, and so is fitted on; give others")
         return rest
 
     def unseen(self, samples: Samples) -> Samples:
-        """These test samples, less any that fitting or a decision has seen."""
-        return self._without(samples, self._decided, distinct=self.test_source == "spare")
+        """One of each of these test samples, less any that fitting or a decision has seen."""
+        return self._without(samples, self._decided)
 
-    def _without(self, samples: Samples, seen: set[bytes], *, distinct: bool) -> Samples:
+    def _without(self, samples: Samples, seen: set[bytes]) -> Samples:
         seen, prints = seen | _flat(distributed.gathered(self._fitted)), self._fingerprints(samples)
         kept = np.zeros(len(samples), bool)
         for position, index in enumerate(samples.indices.tolist()):
             kept[position] = seen.isdisjoint(prints[index])
-            if distinct:
-                seen.update(prints[index])
+            seen.update(prints[index])
         return samples[kept]
 
     def _fingerprints(self, samples: Samples) -> Fingerprints:
         known = self._known.setdefault(samples.read, {})
         new, found = samples[~np.isin(samples.indices, list(known))], Fingerprints()
         for span, batch in zip(new.spans(_PASS), new.batches(_PASS), strict=True):
-            found |= _fingerprints_of(batch, new.indices[span].tolist())
+            found |= fingerprints_of(batch, new.indices[span].tolist(), new.dataset)
         for share in distributed.gathered(found):
             known |= share
         return {index: known[index] for index in samples.indices.tolist()}
-
-
-def _fingerprint(row: Iterable[torch.Tensor]) -> bytes:
-    digest = hashlib.sha256()
-    for tensor in row:
-        digest.update(tensor.detach().to("cpu", torch.float32).contiguous().numpy().data)
-    return digest.digest()[:12]
-
-
-def _fingerprints_of(batch: Batch, indices: list[int]) -> Fingerprints:
-    """A collation may give several rows for one index, such as crops."""
-    prints = [_fingerprint(row) for row in batch.rows()]
-    each = max(1, len(prints) // len(indices))
-    return {index: prints[n * each : (n + 1) * each] for n, index in enumerate(indices)}
 
 
 def _flat(shares: Iterable[Fingerprints]) -> set[bytes]:
@@ -153,15 +131,11 @@ def _apart_from(data: Samples, other: Samples | None) -> Samples | None:
     """Less the dataset items that `data` has too, which a random transform would hide from fingerprints."""
     if other is None or data.dataset is None or other.dataset is None:
         return other
-    items = [_item(other.dataset, index) for index in other.indices.tolist()]
-    shared = set(items).intersection(_item(data.dataset, index) for index in data.indices.tolist())
+    items = _items(other)
+    shared = set(items).intersection(_items(data))
     return other[np.array([item not in shared for item in items])] or None
 
 
-def _item(dataset: Any, index: int) -> tuple[int, int]:
-    if isinstance(dataset, Subset):
-        return _item(dataset.dataset, int(dataset.indices[index]))
-    if isinstance(dataset, ConcatDataset):
-        part = bisect_right(dataset.cumulative_sizes, index)
-        return _item(dataset.datasets[part], index - [0, *dataset.cumulative_sizes][part])
-    return id(dataset), index
+def _items(samples: Samples) -> list[tuple[int, int]]:
+    found = (item_of(samples.dataset, index) for index in samples.indices.tolist())
+    return [(id(dataset), index) for dataset, index in found]

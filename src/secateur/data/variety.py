@@ -13,9 +13,8 @@ _LEAST_VARIATION = 1e-3  # between samples, as a share of their magnitude
 def require_variety(samples: Samples) -> None:
     """There must be enough samples that are not blank, and that differ from each other."""
     kinds: list[torch.Tensor] = []
-    indices, size = samples.indices[:CALIBRATION_SAMPLES].tolist(), min(16, samples.largest_batch or 16)
     read = 0
-    for batch in samples.stream([indices[n : n + size] for n in range(0, len(indices), size)]):
+    for batch in samples.stream(samples[:CALIBRATION_SAMPLES].chunks(16)):
         for row in batch.rows():
             read, values = read + 1, torch.cat([x.flatten().float().cpu() for x in row])
             if not all(map(_is_blank, row)) and not any(_is_like(values, x) for x in kinds):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from scipy.special import bdtrc
 
 from secateur.train.evaluation import Predictions
 
@@ -10,6 +11,7 @@ PROBED = 256
 
 _NEAR = 5.0  # points
 _LEAST_KAPPA = 0.06
+_LUCK = 0.005  # how often labels that are noise may pass
 _CONSISTENT = 0.3
 
 
@@ -36,6 +38,8 @@ def label_fault(found: Predictions, *, decisive: bool = False) -> str | None:
     blind = 100 * float(torch.dot(*shares))  # Cohen's kappa: the same answers, given in random order
     if decisive and accuracy - blind <= _LEAST_KAPPA * (100 - blind):
         return f"{scores}, near chance for labels in these proportions ({blind:.1f}%)"
+    if decisive and bdtrc(int(found.correct.sum()) - 1, len(found), chance / 100) > _LUCK:
+        return f"{scores}, which on {len(found)} samples may be chance ({chance:.1f}%)"
     return None
 
 
