@@ -141,3 +141,14 @@ def test_an_unreachable_budget_names_the_smallest_model():
     for allocate in (uniformly, lambda target: Front(target, curves(target, 0)).under(10)):
         with pytest.raises(BudgetError, match="the smallest model has 22 "):  # 5×2 + 2×2 + 2×2 + 2×2
             allocate(target)
+
+
+def test_only_a_deep_cut_takes_odd_widths_by_default_and_a_lighter_one_is_never_worse():
+    target = replace(chain(12, 20, 32, round_to=16), graded=True)
+    whole, damage = target.cost.whole, curves(target, 0)
+    front = Front(target, damage)
+    plans = [front.under(limit)[0] for limit in np.linspace(target.least, whole, 60)]
+    assert np.diff(harm(damage, plans)).max() <= 1e-6
+    odd = [target.cost(plan) for plan in plans if (plan % 4).any()]
+    assert 0 < max(odd) <= whole / 2
+    assert replace(target, limit=0.6 * whole).options[1].tolist() == [20, 16, 8, 4]

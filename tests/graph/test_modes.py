@@ -123,3 +123,16 @@ def test_an_rnn_trains_as_cudnn_needs_and_gives_what_eval_does():
         output, _ = rnn(x)
     assert (rnn.training, rnn.dropout) == (False, 0.5)
     torch.testing.assert_close(output, rnn(x)[0])
+
+
+def test_a_wrapper_that_only_predicts_is_refused_with_the_way_out():
+    class Predictor(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = nn.Linear(4, 2)
+
+        def __call__(self, x):
+            return self.model(x).tolist()
+
+    with pytest.raises(secateur.SecateurError, match=r"pass that, as in `wrapper\.model`"):
+        secateur.inspect(Predictor(), torch.randn(2, 4))

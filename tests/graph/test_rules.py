@@ -52,7 +52,7 @@ def test_a_rule_frees_the_right_channels(name):
 def test_a_case_prunes_trains_and_reloads(name, tmp_path):
     case = CASES[name]
     model, other = case.build().eval(), case.example(3)
-    pruned = secateur.prune(model, [case.example(8)], keep_macs=0.85, runtime=TORCH).model
+    pruned = secateur.prune(model, [case.example(32)], keep_macs=0.85, runtime=TORCH).model
     secateur.storage.save(pruned, tmp_path / "out")
 
     assert counted_macs(pruned, other) <= 0.85 * counted_macs(model, other)

@@ -26,19 +26,27 @@ class Target:
     blocks: Sequence[Block] = ()
     """Those that may go whole."""
     graded: bool = False
-    """Round narrow groups more finely than `round_to`, since each of their channels matters more."""
+    """Round narrow groups and deep cuts more finely than `round_to`, since each channel then matters more."""
 
     @cached_property
     def options(self) -> list[np.ndarray]:
         """Each group's allowed widths, from its own downwards."""
-        return [np.array(self._widths(group)) for group in self.graph.groups]
+        return self._options(fine=self.graded and self.limit <= self.fine_limit)
 
-    def _widths(self, group: Group) -> list[int]:
-        if not self.graded:
-            return group.widths(self.round_to)
-        multiple = min(self.round_to, 16 if group.size >= 256 else 8 if group.size >= 128 else 4)
-        rounded = set(group.widths(multiple))
-        return [width for width in group.widths() if width in rounded or width < 16]
+    @cached_property
+    def fine_limit(self) -> float:
+        """Odd widths run slowly, so they wait for a cut deep enough to pay for that, or to need them."""
+        return max(self.cost.whole / 2, self.cost(np.array([x[-1] for x in self._options(fine=False)], int)))
+
+    def _options(self, fine: bool) -> list[np.ndarray]:
+        def widths(group: Group) -> list[int]:
+            if not self.graded:
+                return group.widths(self.round_to)
+            multiple = 16 if group.size >= 256 else 4 if fine and group.size < 128 else 8
+            rounded = set(group.widths(min(self.round_to, multiple)))
+            return [x for x in group.widths() if x in rounded or x == 4 or (fine and x < 16)]
+
+        return [np.array(widths(group)) for group in self.graph.groups]
 
     @property
     def narrowest(self) -> np.ndarray:
@@ -76,18 +84,26 @@ class Front:
     def __init__(self, target: Target, damage: list[np.ndarray]) -> None:
         self._target, cost = target, target.cost_with_blocks
         removable = {block.last_group for block in target.blocks}
-        options = [np.append(x, 0) if g in removable else x for g, x in enumerate(target.options)]
-        # Where nothing is seen to matter, as in an untrained network, the cut spreads evenly.
-        harm = [
-            curve[widths[0] - widths] + 1e-9 * max(curve[-1], 1e-21) * (widths[0] - widths) / (widths + 1)
-            for curve, widths in zip(damage, options, strict=True)
-        ]
-        self._plans = pareto_plans(cost, options, harm)
+        self._plans: list[tuple[float, float, np.ndarray]] = []
+        # A light cut may still take a deep one's finer widths, or it could come out the worse of the two.
+        for limit in [np.inf, target.fine_limit] if target.graded else [np.inf]:
+            allowed = replace(target, limit=limit).options
+            options = [np.append(x, 0) if g in removable else x for g, x in enumerate(allowed)]
+            # Where nothing is seen to matter, as in an untrained network, the cut spreads evenly.
+            harm = [
+                curve[widths[0] - widths] + 1e-9 * max(curve[-1], 1e-21) * (widths[0] - widths) / (widths + 1)
+                for curve, widths in zip(damage, options, strict=True)
+            ]
+            found = (
+                (total, cost(plan), plan)
+                for plan, total in zip(*pareto_plans(cost, options, harm), strict=True)
+            )
+            self._plans += [entry for entry in found if entry[1] <= limit]
 
     def under(self, limit: float) -> tuple[np.ndarray, list[Block]]:
         """The widths, and the blocks to remove."""
         replace(self._target, limit=limit).require_reachable()
-        plan = next(plan for plan in self._plans if self._target.cost_with_blocks(plan) <= limit)
+        *_, plan = min((entry for entry in self._plans if entry[1] <= limit), key=lambda entry: entry[:2])
         gone = [block for block in self._target.blocks if not plan[block.last_group]]
         return np.where(plan, plan, self._target.cost.sizes), gone
 

@@ -14,8 +14,10 @@ _PLANS = 1024
 _SWEEPS = 3
 
 
-def pareto_plans(cost: Cost, options: list[np.ndarray], damage: list[np.ndarray]) -> np.ndarray:
-    """Rows of widths, the least damage first. `damage[g][k]` is that of the width `options[g][k]`."""
+def pareto_plans(
+    cost: Cost, options: list[np.ndarray], damage: list[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of widths, and their damage. `damage[g][k]` is that of the width `options[g][k]`."""
     choices = np.zeros((1, len(options)), int)
     plans, costs = cost.sizes[None], np.array([cost.whole])
     # Going backwards, a block's fate is known before its inner widths are chosen.
@@ -30,7 +32,7 @@ def pareto_plans(cost: Cost, options: list[np.ndarray], damage: list[np.ndarray]
         rows, picks = parents[kept // len(options[group])], kept % len(options[group])
         plans, choices, costs = plans[rows], choices[rows], varied[kept]
         plans[:, group], choices[:, group] = options[group][picks], picks
-    return plans[np.lexsort((costs, _total(damage, choices)))]
+    return plans, _total(damage, choices)
 
 
 def _total(damage: list[np.ndarray], choices: np.ndarray, skipping: int | None = None) -> np.ndarray:

@@ -22,6 +22,11 @@ def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
     if main.failure:
         place, error = main.failure
         raise SecateurError(f"the model does not run on this data: {place}: {first_line(error)}") from error
+    if not main.outputs and type(model).forward is nn.Module.forward:
+        raise SecateurError(
+            f"{type(model).__name__} has no `forward` and returns no tensor; "
+            "if it wraps a network, pass that, as in `wrapper.model`"
+        )
     unseen = {name for name, _ in model.named_parameters()} - _weights(main)
     served, others = [main], list[Tape]()
     for tape in _branches(model, example, main, unseen):
