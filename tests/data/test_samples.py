@@ -160,6 +160,22 @@ def test_a_detectors_batches_stay_whole():
     assert as_samples(pictures, Detector()).example().size == 2
 
 
+@pytest.mark.parametrize("form", [list, iter, lambda items: Subset(items, range(20))])
+def test_a_detectors_samples_are_gathered_in_lists(form):
+    pairs = [(torch.rand(1, 4, 4 + n % 3), {"boxes": torch.rand(n, 4)}) for n in range(20)]
+    pictures, boxes = map(list, zip(*pairs, strict=True))
+    for data, targets in ((pairs, boxes), (pictures, [])):
+        batches = list(as_samples(form(data), Detector()).batches(2))
+        assert max(batch.size for batch in batches) <= 2
+        torch.testing.assert_close([x for batch in batches for x in batch.args[0]], pictures)
+        torch.testing.assert_close([x for batch in batches for x in batch.target or []], targets)
+
+
+def test_three_listed_images_are_not_taken_for_three_stacks():
+    pictures = list(torch.rand(3, 3, 4, 4))
+    torch.testing.assert_close(as_samples(pictures, Detector()).example().args[0], pictures)
+
+
 def test_batches_of_several_sizes_are_not_mixed():
     samples = as_samples([torch.rand(2, 3, 4), torch.rand(3, 3, 5)], Single())
     assert [batch.args[0].shape for batch in samples.batches(8)] == [(2, 3, 4), (3, 3, 5)]

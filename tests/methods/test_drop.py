@@ -31,6 +31,15 @@ def test_prunes_nothing_if_every_cut_loses_too_much():
     assert outcome.notes["drop"] == 0
 
 
+def test_points_are_not_taken_from_a_score_that_is_a_fraction():
+    def share(model):
+        return width(model) / 50
+
+    with pytest.raises(SecateurError, match=r"gives 0\.8, so max_drop=1 would let it fall to 0"):
+        search(chain(40), labelled(), L1(), 1, evaluate=share)
+    assert width(search(chain(40), labelled(), L1(), 0.27, evaluate=share).pruned.model) == 27
+
+
 def test_the_drop_holds_with_a_margin_for_luck():
     model, (images, labels) = trained(chain(16)), labelled(60, seed=1)
     notes = (outcome := search(model, labelled(), L1(), 40, val=(images, labels))).notes

@@ -67,6 +67,8 @@ def test_the_page_names_the_processor_and_has_no_blank_rows(result):
         ("/home/someone/patients/", "patients/"),
         ("--data=/home/some one/x.csv", "--data=x.csv"),
         ("/home/someone/net.py:Net", "net.py:Net"),
+        ("../../someone/patients", "patients"),
+        ("--data=~/someone/patients", "--data=patients"),
         ("hf:/models/vit", "hf:vit"),
         (r"C:\Users\someone\images", "images"),
         ("hf:microsoft/resnet-50", "hf:microsoft/resnet-50"),

@@ -20,9 +20,14 @@ class Batch:
         return tensors_in((self.args, self.kwargs))
 
     @property
-    def size(self) -> int:
+    def listed(self) -> list[Any] | None:
+        """The samples, where they come as a list, as a detector's do."""
         first = next(iter((*self.args, *self.kwargs.values())))
-        return len(first if isinstance(first, list) else next(x for x in self.inputs if x.ndim))
+        return first if isinstance(first, list) else None
+
+    @property
+    def size(self) -> int:
+        return len(self.listed or next(x for x in self.inputs if x.ndim))
 
     def run(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
@@ -37,9 +42,8 @@ class Batch:
 
     def rows(self) -> list[tuple[torch.Tensor, ...]]:
         """Each sample's own input tensors."""
-        first = next(iter((*self.args, *self.kwargs.values())))
-        if isinstance(first, list):
-            return [tuple(tensors_in(sample)) for sample in first]
+        if self.listed:
+            return [tuple(tensors_in(sample)) for sample in self.listed]
         size = self.size
         return list(zip(*(x for x in self.inputs if x.shape[:1] == (size,)), strict=True))
 

@@ -58,7 +58,7 @@ def from_batches(batches: list[Batch]) -> Samples:
     layouts = {
         (spec, _layout(leaves, batch.size)) for batch, (leaves, spec) in zip(batches, flat, strict=True)
     }
-    if len(layouts) != 1 or next(iter(layouts))[1] is None:
+    if len(layouts) != 1 or next(iter(layouts))[1] is None or batches[0].listed:
         return Samples(lambda wanted: (batches[x[0]].copy() for x in wanted), np.arange(len(batches)), 1)
     rows = [
         (leaves, row) for batch, (leaves, _) in zip(batches, flat, strict=True) for row in range(batch.size)

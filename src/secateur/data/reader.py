@@ -18,6 +18,7 @@ from secateur.errors import SecateurError, first_line
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y", "class", "masks", "mask")
 _INPUT_KEYS = ("pixel_values", "image", "images", "img", "input", "inputs", "x")
+_MOST_LISTED = 8  # a longer list of a detector's images is a dataset
 
 
 class BatchReader:
@@ -88,14 +89,18 @@ class BatchReader:
             return isinstance(data, torch.Tensor | Mapping | Batch)
         if not data or not all(isinstance(x, torch.Tensor) for x in data):
             return False
-        if len(self._required) > 1 or (self._takes_list and data[0].ndim == 3):
+        if len(self._required) > 1:
             return True
+        if self._is_listed(data[0]):
+            return len(data) <= _MOST_LISTED
         # A list may hold batches of several image sizes. A loader gives `(input, label)` as a list too.
         return len({(x.dtype, x.ndim if isinstance(data, list) else x.shape[1:]) for x in data}) > 1
 
     def is_one_sample(self, item: Any) -> bool:
         """It has a lone number for its label, or an input with no batch axis for the first layer."""
         item = default_convert(item)
+        if self._is_listed(item):
+            return True
         if isinstance(item, Mapping):
             label = next((item[key] for key in _LABEL_KEYS if key in item), None)
         else:
@@ -109,8 +114,22 @@ class BatchReader:
             return first.ndim == 1 + len(self._stem.kernel_size) and len(first) == self._stem.in_channels
         return first.ndim == 1
 
+    def collate(self, samples: list[Any]) -> Any:
+        if not self._is_listed(samples[0]):
+            return _stacked(samples)
+        images, targets = (
+            (samples, None) if torch.is_tensor(samples[0]) else map(list, zip(*samples, strict=True))
+        )
+        return Batch((images,), {}, targets).copy()
 
-def collate(samples: list[Any]) -> Any:
+    def _is_listed(self, sample: Any) -> bool:
+        """It is a detector's image, alone or with its boxes."""
+        if isinstance(sample, list | tuple) and len(sample) == 2 and isinstance(sample[1], Mapping):
+            sample = sample[0]
+        return self._takes_list and isinstance(sample, torch.Tensor) and sample.ndim == 3
+
+
+def _stacked(samples: list[Any]) -> Any:
     """PyTorch's collation. In a table's rows, lists become tensors, and text and pictures are left out."""
     try:
         if isinstance(samples[0], Mapping):

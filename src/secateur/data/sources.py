@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 from secateur.data import memory
 from secateur.data.batch import Batch
 from secateur.data.loaders import from_loader, own_generators_restored, steered
-from secateur.data.reader import BatchReader, collate
+from secateur.data.reader import BatchReader
 from secateur.data.samples import Samples
 from secateur.errors import SecateurError
 from secateur.images.dataset import ImageDataset
@@ -44,7 +44,7 @@ def _samples(data: Any, read: BatchReader, name: str) -> Samples:
     if isinstance(data, DataLoader) and (samples := from_loader(data, read)):
         return samples
     if _is_dataset(data, read):
-        loader = DataLoader(data, collate_fn=collate)
+        loader = DataLoader(data, collate_fn=read.collate)
         dataset = None if isinstance(data, list | tuple) else data
         repeatable = dataset is None or type(dataset) in (ImageDataset, TensorDataset)
         return Samples(steered(loader, read), np.arange(len(data)), None, dataset, repeatable)
@@ -65,7 +65,7 @@ def _batches(stream: Iterable[Any], read: BatchReader) -> Iterable[Any]:
     items = iter(stream)
     head = list(islice(items, 1))
     if isinstance(stream, IterableDataset) or any(map(read.is_one_sample, head)):
-        return (collate([item]) for item in chain(head, items))
+        return (read.collate([item]) for item in chain(head, items))
     return chain(head, items)
 
 

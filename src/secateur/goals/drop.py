@@ -89,6 +89,11 @@ class _Judge:
         self._job, self._method, self._budget = job, method, budget
         self._before = None if job.val is None else self._original(job.val)
         self._baseline = self._before.accuracy if self._before else distributed.agreed(job.score(job.model))
+        if self._before is None and 0 < self._baseline < 1 and self._baseline <= budget.amount:
+            raise SecateurError(
+                f"`evaluate` gives {self._baseline:.3g}, so max_drop={budget.amount:g} would let it fall "
+                "to 0; give max_drop in the score's own units, or return a percentage"
+            )
 
     @property
     def notes(self) -> dict[str, Any]:

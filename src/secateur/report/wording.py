@@ -4,12 +4,14 @@ import json
 import re
 from typing import Any
 
-_ABSOLUTE_FOLDERS = re.compile(r"(^|[=:])(?:/(?:.*/(?=.))?|(?:[A-Za-z]:[\\/]|\\\\)(?:.*[\\/](?=.))?)")
+_OUTSIDE_FOLDERS = re.compile(
+    r"(^|[=:])(?:(?:~\w*|\.\.)?/(?:.*/(?=.))?|(?:[A-Za-z]:[\\/]|\\\\|\.\.\\)(?:.*[\\/](?=.))?)"
+)
 
 
 def without_folders(text: str) -> str:
-    """An absolute path, alone or after `flag=` or `hf:`, keeps only its last name."""
-    return _ABSOLUTE_FOLDERS.sub(r"\1", text, count=1)
+    """A path from outside the working folder, alone or after `flag=` or `hf:`, keeps only its last name."""
+    return _OUTSIDE_FOLDERS.sub(r"\1", text, count=1)
 
 
 def as_json(report: Any) -> str:
