@@ -18,7 +18,7 @@ from secateur.data import Batch, tensors_in
 from secateur.graph import Cut, apply_cut, trace, verify
 
 
-def images(count=8):
+def images(count=32):
     return torch.randn(count, 3, 8, 8)
 
 
@@ -149,9 +149,9 @@ class Stereo(nn.Module):
     "data",
     [
         lambda: (images(), images()),
-        lambda: [(images(), images(), torch.zeros(8))],
+        lambda: [(images(), images(), torch.zeros(32))],
         lambda: [{"right": images(), "left": images(), "gain": 2.0}],
-        lambda: {"left": images(), "right": images(), "gain": torch.rand(8, 1, 1, 1)},
+        lambda: {"left": images(), "right": images(), "gain": torch.rand(32, 1, 1, 1)},
     ],
 )
 def test_several_inputs(data):
@@ -179,7 +179,7 @@ def routed(choose):
 def test_a_branch_that_the_data_never_takes_still_runs(choose):
     result = pruned(routed(choose), images().abs())
     assert result.a.out_channels < 16
-    assert result(-images().abs()).shape == (8, 4, 8, 8)
+    assert result(-images(8).abs()).shape == (8, 4, 8, 8)
 
 
 def test_a_branch_without_weights_ties_channels_too():
