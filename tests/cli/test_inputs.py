@@ -74,7 +74,7 @@ def test_each_format_scores_as_the_clean_folder_does(secateur, own, colours, sto
 def test_mnist_files_train_a_grey_model(secateur):
     (raw := Path("root/MNIST/raw")).mkdir(parents=True)
     for split, count in (("train", 20), ("t10k", 10)):
-        pixels = np.random.default_rng(0).integers(256, size=(count, 28, 28), dtype=np.uint8)
+        pixels = np.random.default_rng(count).integers(256, size=(count, 28, 28), dtype=np.uint8)
         labels = np.arange(count, dtype=np.uint8) % 10
         for name, array in (("images-idx3", pixels), ("labels-idx1", labels)):
             header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
