@@ -37,6 +37,10 @@ def without_norm():
     return Net(nn.Identity)
 
 
+def grey():
+    return nn.Sequential(nn.Conv2d(1, 4, 8), nn.Flatten(), nn.Linear(4, 10))
+
+
 def segmenter():
     print("a factory may print")
     return nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 2, 1))

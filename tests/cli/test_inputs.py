@@ -71,6 +71,11 @@ def test_each_format_scores_as_the_clean_folder_does(secateur, own, colours, sto
     assert (other["accuracy"], other["samples"]) == (clean["accuracy"], clean["samples"]) == (90, 30)
 
 
+def test_train_gives_a_grey_factory_one_channel(secateur, nets, colours):
+    flags = ["--size", 8, "--mean", 0, "--std", 1, "--epochs", 1, "--out", "a", "--json"]
+    assert secateur("train", f"{nets}:grey", "--data", colours, *flags).json["preprocessing"]["mean"] == [0]
+
+
 def test_mnist_files_train_a_grey_model(secateur):
     (raw := Path("root/MNIST/raw")).mkdir(parents=True)
     for split, count in (("train", 20), ("t10k", 10)):

@@ -21,6 +21,13 @@ def test_one_flipped_bit_is_refused(folder):
             use()
 
 
+def test_opening_weights_leaves_the_random_state_alone(folder):
+    before = torch.get_rng_state()
+    secateur.load(folder)
+    secateur.build("cifar:resnet20", weights=folder / "weights.safetensors")
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_weights_of_ones_own_may_replace_the_file(folder):
     other = secateur.build("cifar:resnet20", pretrained=False).state_dict()
     safetensors.torch.save_file(other, folder / "weights.safetensors")

@@ -1,5 +1,6 @@
 """`secateur.build` and `secateur.export`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 from secateur import deploy, models
 from secateur.data import example_of
 from secateur.graph.plain import unwrapped
+from secateur.randomness import generators_restored
 from secateur.storage import Lineage, lineage_of, set_lineage
 
 
@@ -24,9 +26,11 @@ def build(
 
     It has the file's weights, else the published ones, else (without `pretrained`) random ones.
     """
-    model, origin = models.build(
-        spec, weights=weights, classes=classes, width=width, channels=channels, pretrained=pretrained
-    )
+    # Only weights that stay random may draw on the caller's random stream.
+    with generators_restored() if weights or pretrained else nullcontext():
+        model, origin = models.build(
+            spec, weights=weights, classes=classes, width=width, channels=channels, pretrained=pretrained
+        )
     set_lineage(model, Lineage(origin))
     return model
 

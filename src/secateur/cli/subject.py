@@ -125,9 +125,12 @@ def open_subject(options: ModelOptions) -> Subject:
         return _subject(onnx, options, onnx.preprocessing, onnx.class_names, 3)
     model = working_copy(open_module(options), options.device)
     origin = lineage_of(model).origin or Origin(options.name)
+    return _subject(model, options, origin.preprocessing, origin.class_names, input_channels(model))
+
+
+def input_channels(model: nn.Module) -> int:
     convolutions = (layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d))
-    channels = 1 if next(convolutions, 3) == 1 else 3
-    return _subject(model, options, origin.preprocessing, origin.class_names, channels)
+    return 1 if next(convolutions, 3) == 1 else 3
 
 
 def _subject(

@@ -11,7 +11,7 @@ from secateur.cli.runs import checkpoints_for, saved_in, signed
 from secateur.cli.session import Answer
 from secateur.cli.settings import training_of
 from secateur.cli.splits import open_data
-from secateur.cli.subject import is_saved, preprocessing_flags
+from secateur.cli.subject import input_channels, is_saved, preprocessing_flags
 from secateur.errors import SecateurError
 from secateur.images import ImageSet, Preprocessing
 from secateur.report import pages, studies
@@ -65,6 +65,7 @@ def _preprocessing(
     if is_saved(model):
         origin = storage.read_lineage(model.name).origin or models.Origin(model.name)
     else:
-        _, origin = models.build(model.name, weights=model.weights, channels=channels, pretrained=False)
+        built, origin = models.build(model.name, weights=model.weights, channels=channels, pretrained=False)
+        channels = channels or input_channels(built)
     fresh = api.is_from_scratch(model.name, model.weights, pretrained)
-    return api.preprocessing_for(origin, images, channels or 3, fresh, flags)
+    return api.preprocessing_for(origin, images, channels, fresh, flags)
