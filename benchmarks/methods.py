@@ -1,96 +1,124 @@
-"""All eight methods on CIFAR-10 at half the MACs, and `adaptive` beside `l1` at three global rates.
+"""The methods on CIFAR-10, with 4,000 training and 1,000 validation images.
 
-python benchmarks/methods.py DATA OUT [--parts resnet20 vgg16 rates] [--methods auto l1] [--vgg FOLDER]
+python benchmarks/methods.py DATA OUT [--parts defaults resnet20 vgg16] [--methods adaptive l1] [--vgg FOLDER]
+
+defaults         The five published methods at 70% of ResNet-20's MACs, with 2 epochs and default settings.
+resnet20, vgg16  Every method at half the MACs, with and without `repair`, and with equal total training.
 
 DATA holds cifar10/ and checkpoints/. The quarter-width VGG-16 is trained first, unless its folder exists.
-Each part writes PART.json and PART.md in OUT. Running some methods again replaces only their rows.
+Each part writes PART.json and PART.md in OUT. The same command carries on after an interruption.
 """
 
 import argparse
 import json
+import time
 from dataclasses import replace
 from pathlib import Path
 
-from comparisons import HIDDEN_LAYERS, results_table, splits_for, widths_table, write
+from comparisons import markdown, results_table, splits_for, widths_table, write
 
 import secateur
 from secateur import storage
 from secateur.api.training import train
 from secateur.images import open_splits
-from secateur.methods import METHODS, Adaptive, Cluster, Similarity, Slimming
-from secateur.models import build
+from secateur.methods import METHODS, Adaptive, Cluster, Slimming
 
-HELD_OUT, VALIDATION = 5000, {"resnet20": 1000, "vgg16": 2000, "rates": 2000}
-VGG_EPOCHS, FINAL_STEPS, BATCH_SIZE = 12, 300, 64
-
-# Sized for one CPU core. A stronger penalty makes up for short sparsity training, and a higher learning rate
-# for short compensation.
-SPARSE = {"sparse_epochs": 0.4, "sparsity": 0.01}
-SETTINGS = {
-    "adaptive": Adaptive(tolerance=0.003, compensation_steps=10, learning_rate=0.005, least_step=0.1),
-    "cluster": Cluster(layer_steps=20),
-    "slimming": Slimming(rounds=1, **SPARSE),
-    "similarity": Similarity(**SPARSE),
-}
+HELD_OUT, TRAINING, VALIDATION, VGG_EPOCHS = 5000, 4000, 1000, 12
+PUBLISHED = ("adaptive", "rank", "cluster", "slimming", "similarity")
+TOTAL_STEPS, BATCH_SIZE, SHORT_STEPS = 250, 64, 5
 
 
 def network(part, arguments, images):
-    if part == "resnet20":
-        return build("cifar:resnet20", weights=arguments.data / "checkpoints/resnet20-12fca82f.th")
+    if part != "vgg16":
+        return secateur.build("cifar:resnet20", weights=arguments.data / "checkpoints/resnet20-12fca82f.th")
     folder = arguments.vgg or arguments.out / "vgg16"
     if not folder.exists():
-        trained = train("cifar:vgg16", images["train"], width=0.25, epochs=VGG_EPOCHS, hold_out=HELD_OUT)
-        storage.save(trained.model, folder)
-    model = secateur.load(folder)
-    return model, storage.lineage_of(model).origin
+        options = {"width": 0.25, "epochs": VGG_EPOCHS, "hold_out": HELD_OUT}
+        work = arguments.out / "checkpoints/baseline"
+        storage.save(train("cifar:vgg16", images["train"], **options, checkpoints=work).model, folder)
+    return secateur.load(folder)
 
 
-def run(part, arguments, images):
-    model, origin = network(part, arguments, images)
-    data, held_out, test = splits_for(model, origin, images, HELD_OUT)
-    kind, budgets = ("keep_channels", [0.5, 0.4, 0.3]) if part == "rates" else ("keep_macs", [0.5])
-    earlier = arguments.out / f"{part}.json"
-    rows = {row["label"]: row for row in json.loads(earlier.read_text())["rows"]} if earlier.exists() else {}
+class Part:
+    def __init__(self, name, arguments, images):
+        self.name, self.arguments, self.model = name, arguments, network(name, arguments, images)
+        data, val, self.test = splits_for(self.model, storage.lineage_of(self.model).origin, images, HELD_OUT)
+        self.data, self.val = data[:TRAINING], val.shuffled(0)[:VALIDATION]
+        file = arguments.out / f"{name}.json"
+        self.found = json.loads(file.read_text()) if file.exists() else {"rows": []}
 
-    def add(method, budgets, steps=FINAL_STEPS, variant=""):
-        options = {"val": held_out[: VALIDATION[part]], "test": test, "kind": kind, "round_to": 1}
-        options["ignore"] = HIDDEN_LAYERS if part == "rates" else ()
+    def row(self, label, method, budget, **options):
+        """Run it, unless an earlier command did."""
+        if not any(row["label"] == label for row in self.found["rows"]):
+            work = self.arguments.out / "checkpoints" / self.name / "".join(filter(str.isalnum, label))
+            options |= {"val": self.val, "test": self.test, "checkpoints": work}
+            started = time.process_time()
+            found = secateur.compare(self.model, self.data, methods=[method], budgets=[budget], **options)
+            row = found["rows"][0] | {"label": label, "cpu_seconds": time.process_time() - started}
+            self.found = found | {"rows": [*self.found["rows"], row]}
+            write(self.arguments.out, self.name, self.found, self.tables())
+        return next(row for row in self.found["rows"] if row["label"] == label)
+
+    def tables(self):
+        rows = self.found["rows"]
+        times = markdown(
+            ["Method", "CPU seconds, with scoring"], [[x["label"], round(x["cpu_seconds"])] for x in rows]
+        )
+        shown = [row for row in rows if row["method"] in ("adaptive", "l1")]
+        return "\n".join([results_table(self.found), times, widths_table(self.found, shown)])
+
+
+def defaults(part, names):
+    for name in filter(PUBLISHED.__contains__, names):
+        part.row(f"`{name}`", name, 0.7, epochs=2)
+
+
+def equal_training(part, names):
+    """What a method trains before its final training is taken off that.
+
+    Without `repair`, `adaptive` trains for more than the total, so the baselines are then given as much.
+    """
+
+    def row(method, steps, remark=""):
+        repair = " without `repair`" if getattr(method, "repair", True) is False else ""
         training = secateur.Training(steps=steps, batch_size=BATCH_SIZE)
-        found = secateur.compare(model, data, methods=[method], budgets=budgets, training=training, **options)
-        for row in found["rows"]:
-            rate = f" {1 - row['budget']:.0%}" if part == "rates" else ""
-            row["label"] = f"`{row['method']}`{rate}{variant}"
-            rows[row["label"]] = row
-        everything = found | {"rows": list(rows.values())}
-        shown = [
-            row for label, row in rows.items() if label.startswith(("`adaptive", "`l1")) and "," not in label
-        ]
-        write(arguments.out, part, everything, results_table(everything) + "\n" + widths_table(found, shown))
-        return found["rows"]
+        return part.row(f"`{method.name}`{repair}{remark}", method, 0.5, training=training, round_to=1)
 
-    for name in arguments.methods:
-        method = SETTINGS.get(name, name)
-        if part == "rates" and name == "adaptive":
-            method = replace(method, learning_rate=Adaptive.learning_rate)  # the published one
-        if part != "rates" or name in ("adaptive", "l1"):
-            *_, last = add(method, budgets)
-        if part == "vgg16" and name == "adaptive":  # is its gain only that of its extra training?
-            steps = FINAL_STEPS + last["search_images"] // BATCH_SIZE
-            add("l1", budgets, steps, ", trained as long as `adaptive`")
+    if "auto" in names:
+        row(METHODS["auto"](), TOTAL_STEPS)
+    layers = len(secateur.inspect(part.model, part.data.example().inputs[0]).report["groups"])
+    for repair in part.arguments.repair:
+        for name in (name for name in names if name != "auto"):
+            method, earlier = METHODS[name](repair=repair), 0
+            if isinstance(method, Slimming):
+                method = replace(method, rounds=1)
+            if hasattr(method, "sparse_epochs"):
+                earlier = int(method.sparse_epochs * -(-TRAINING // BATCH_SIZE))
+            if isinstance(method, Cluster) and not repair:
+                method, earlier = replace(method, layer_steps=SHORT_STEPS), SHORT_STEPS * layers
+            if isinstance(method, Adaptive) and not repair:
+                method = replace(method, compensation_steps=SHORT_STEPS)
+            searched = row(method, TOTAL_STEPS - earlier)["search_images"]
+            for baseline in ("l1", "fpgm") if name == "adaptive" and searched else ():
+                steps = TOTAL_STEPS + searched // BATCH_SIZE
+                row(METHODS[baseline](repair=repair), steps, ", trained as long as `adaptive`")
 
 
-def main():
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parts = ["resnet20", "vgg16", "rates"]
+    parts = ["defaults", "resnet20", "vgg16"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
+    parser.add_argument(
+        "--repair", nargs="+", type=json.loads, default=[True, False], help="true, false or both"
+    )
     parser.add_argument("--vgg", type=Path, help="the VGG's folder; by default, in OUT")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(argv)
     images = open_splits(arguments.data / "cifar10")
-    for part in arguments.parts:
-        run(part, arguments, images)
+    for name in arguments.parts:
+        (defaults if name == "defaults" else equal_training)(Part(name, arguments, images), arguments.methods)
 
 
 if __name__ == "__main__":

@@ -142,9 +142,6 @@ def test_two_processes_agree(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("method", [Slimming(), Similarity()], ids=lambda method: method.name)
 def test_sparse_methods_say_what_they_lack(method):
-    without_norm = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(128, 3))
-    with pytest.raises(SecateurError, match="needs batch-norm"):
-        job_and_target(without_norm, labelled(), method, 4)
     with pytest.raises(SecateurError, match="needs class labels"):
         job_and_target(chain(8), labelled()[0], method, 4)
 

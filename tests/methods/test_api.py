@@ -116,5 +116,5 @@ def test_compare_studies_once_and_agrees_with_prune():
 
 def test_compare_checks_every_method_before_any_work():
     model = nn.Sequential(nn.Conv2d(3, 8, 1), head(8))
-    with pytest.raises(SecateurError, match="slimming needs batch-norm"):
-        secateur.compare(model, labelled(), methods=["l1", "slimming"], evaluate=pytest.fail)
+    with pytest.raises(SecateurError, match="slimming needs class labels"):
+        secateur.compare(model, labelled()[0], methods=["l1", "slimming"], evaluate=pytest.fail)

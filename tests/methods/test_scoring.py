@@ -1,5 +1,7 @@
 """Cheap trials give the figures that plain evaluation gives."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -58,13 +60,13 @@ def test_scores_are_accuracies(kind):
         if kind is nn.Sequential
         else job_and_target(model, labelled(), L1(), 4, val=labelled(9, seed=1))[0]
     )
-    scorer, cut = Scorer(job, job.model), narrowed(job, 1)
+    scorer, cut = Scorer(job, hardest_for=job.model), narrowed(job, 1)
     assert scorer(cut, scorer(job.model)).score == job.score(cut)
 
 
 def test_the_layers_before_the_cut_run_once(operators):
     job = job_of(chain(8, 8, 8), 20)
-    scorer = Scorer(job, job.model)
+    scorer = Scorer(job, hardest_for=job.model)
     whole = scorer(job.model)
     scorer(narrowed(job, 2), whole)
     operators.clear()
@@ -74,10 +76,22 @@ def test_the_layers_before_the_cut_run_once(operators):
 
 def test_scoring_ends_once_a_rejection_is_certain(operators):
     job = job_of(chain(8), 1024)
-    scorer, cut = Scorer(job, job.model), narrowed(job, 0)
+    scorer, cut = Scorer(job, hardest_for=job.model), narrowed(job, 0)
     whole = scorer(job.model)
     operators.clear()
     early, batches = scorer(cut, whole, 0.1), operators.count("conv2d")
     assert batches == 4
     assert job.score(cut) <= early.score < 99.9
     assert scorer(cut, whole, 100 - job.score(cut)).score == job.score(cut)
+
+
+def test_only_a_collapsed_model_is_estimated_from_fewer_samples(operators):
+    job = job_of(chain(8), 1024)
+    scorer, mild, ruined = Scorer(job), narrowed(job, 0), copy.deepcopy(job.model)
+    whole = scorer(job.model)
+    for tensor in ruined[-1][-1].parameters():
+        tensor.data.neg_()
+    assert scorer.estimate(mild, whole) == job.score(mild) > 50
+    operators.clear()
+    assert scorer.estimate(ruined, whole) == job.score(ruined) == 0
+    assert operators.count("linear") == 2

@@ -1,16 +1,20 @@
 """Small cases whose right answers are worked out by hand."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from methods.nets import block, chain, head, job_and_target, labelled, pruned_to
-from secateur import Training
+import secateur
+from methods.nets import Mixed, block, chain, head, job_and_target, labelled, pruned_to
+from secateur import BudgetError, Training
 from secateur.engine.calibration import Calibration
-from secateur.engine.clustering import centres_of_cliques, kernel_distances, order_distances
-from secateur.engine.filters import l1_norms
+from secateur.engine.clustering import kernel_distances, order_distances, strongest_of_each_clique
+from secateur.engine.filters import filters, l1_norms
 from secateur.engine.maps import ranks_and_energies
+from secateur.engine.norms import given_batch_norm, normalisable
 from secateur.graph import Group
 from secateur.methods import FPGM, L1, Cluster, Rank, Similarity, Slimming
 
@@ -67,6 +71,16 @@ def test_cluster_compares_filters_with_their_batch_norm_folded_in():
     assert pruned_to(model, labelled(), Cluster(layer_steps=0), 2)[1] == [[1, 2]]
 
 
+def test_a_folded_filter_gives_what_its_layer_and_batch_norm_give():
+    model, images = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), head(4)).eval(), labelled()[0]
+    for tensor in (*model[1].parameters(), model[1].running_mean, model[1].running_var):
+        nn.init.uniform_(tensor, 0.5, 2)
+    job, _ = job_and_target(model, labelled(), Cluster(), 2)
+    weight, bias = filters(job.model, job.graph, job.graph.groups[0], folded=True).split(3, 1)
+    folded = nn.functional.conv2d(images, weight[..., None, None], bias[:, 0])
+    torch.testing.assert_close(folded, model[:2](images))
+
+
 def test_cluster_copes_with_fewer_kinds_than_clusters():
     (kept,) = pruned_to(with_filters([[5, 0, 0]] * 4 + [[0, 1, 0]]), labelled(), Cluster(layer_steps=0), 3)[1]
     assert len(kept) == 3
@@ -74,7 +88,7 @@ def test_cluster_copes_with_fewer_kinds_than_clusters():
 
 
 def test_cluster_works_from_the_middle_outwards_and_trains_after_each_layer():
-    pruned, _ = pruned_to(chain(4, 4, 4, 4, 4), labelled(), Cluster(layer_steps=2), 10)
+    pruned, _ = pruned_to(chain(4, 4, 4, 4, 4), labelled(), Cluster(layer_steps=2, repair=False), 10)
     assert [layer["group"] for layer in pruned.notes["layers"]] == ["2.0", "1.0", "3.0", "0.0", "4.0"]
     assert pruned.notes["search_images"] == 5 * 2 * 32
 
@@ -94,15 +108,55 @@ def test_slimming_hands_a_dead_channels_shift_to_the_next_layer():
     for layer in model[:2]:
         put(layer[1].weight, [1, 0, 1, 0])
         put(layer[1].bias, [1, 2, 1, -2])
-    pruned, kept = pruned_to(model, (images, labels), Slimming(sparse_epochs=0), 4)
+    pruned, kept = pruned_to(model, (images, labels), Slimming(sparse_epochs=0, repair=False), 4)
     assert kept == [[0, 2], [0, 2]]
     torch.testing.assert_close(pruned.model(images), model(images), atol=1e-4, rtol=0)
 
 
-def test_slimming_trains_the_scales_down():
-    model = chain(8)
-    free, sparse = (pruned_to(model, labelled(), Slimming(sparsity=x), 8)[0].model for x in (0, 1))
-    assert sparse[0][1].weight.abs().sum() < free[0][1].weight.abs().sum() - 0.05
+@pytest.mark.parametrize("repair", [False, True])
+def test_a_short_sparsity_training_takes_unread_scales_to_zero_and_spares_the_others(repair):
+    model = with_filters(np.tile(np.eye(3), (2, 1)))
+    put(model[1][2].weight, 2 * np.eye(3, 6))
+    method = Slimming(repair=repair)
+    job, _ = job_and_target(model, labelled(960), method, 3)
+    (scales,) = method.sparse_copy(job).scales.values()
+    assert scales[3:].max() < 0.1 < 0.5 < scales[:3].min()
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_given_batch_norm_changes_nothing_and_folds_back_exactly(bias):
+    model, images = Mixed().eval(), labelled()[0]
+    if not bias:
+        model.up.bias = model.classifier[0].bias = None
+    job, _ = job_and_target(model, labelled(), L1(), 40)
+    twin = copy.deepcopy(model)
+    with given_batch_norm(twin, normalisable(twin, job.graph), job.data.example(32)) as given:
+        assert len(given) == 8
+        torch.testing.assert_close(twin(images), model(images))
+        for name, tensor in twin.named_parameters():
+            if "given_norm" in name and tensor.requires_grad:
+                tensor.data += torch.rand_like(tensor)
+        changed = twin(images)
+    assert (repr(twin), list(twin.state_dict())) == (repr(model), list(model.state_dict()))
+    assert not torch.allclose(changed, model(images), atol=1e-3)
+    torch.testing.assert_close(twin(images), changed)
+
+
+@pytest.mark.parametrize("kind", [Slimming, Similarity])
+@pytest.mark.parametrize("repair", [False, True])
+def test_a_network_without_batch_norm_is_given_it_and_keeps_its_architecture(kind, repair, tmp_path):
+    model, (images, labels) = nn.Sequential(nn.Conv2d(3, 6, 1), nn.ReLU(), head(6)), labelled(320)
+    put(model[0].weight, np.tile(np.eye(3), (2, 1)) * [[1], [1], [1], [2], [2], [2]])
+    put(model[2][2].weight, 2 * np.eye(3, 6))  # the loud channels are not read
+    options = {"keep_channels": 0.5, "epochs": 0, "runtime": secateur.Runtime("torch")}
+    result = secateur.prune(model, (images, labels), method=kind(repair=repair), **options)
+    result.save(tmp_path / "small")
+    loaded = secateur.load(tmp_path / "small", model)
+    assert list(loaded.state_dict()) == list(model.state_dict())
+    assert torch.equal(loaded(images), result.model(images))
+    if kind is Slimming:
+        assert loaded[0].weight.max() < 1.9
+        assert torch.equal(loaded(images).argmax(1), labels)
 
 
 @pytest.mark.parametrize(("tolerance", "converged"), [(0, [False] * 3), (100, [True])])
@@ -110,6 +164,19 @@ def test_slimming_repeats_until_fine_tuning_converges(tolerance, converged):
     method, training = Slimming(sparse_epochs=1, rounds=3), Training(tolerance=tolerance)
     pruned, _ = pruned_to(chain(8), labelled(), method, 4, epochs=2, training=training)
     assert [entry["fine_tuning_converged"] for entry in pruned.notes["rounds"]] == converged
+
+
+def test_slimming_carries_on_from_its_first_round():
+    def losses(rounds):
+        method, training = (
+            Slimming(sparse_epochs=0, rounds=rounds, repair=False),
+            Training(tolerance=0, augment=False),
+        )
+        pruned, _ = pruned_to(model, labelled(), method, 4, epochs=4, training=training)
+        return pruned.notes["training"]["losses"]
+
+    model = chain(8)
+    assert losses(2)[0] <= losses(1)[-1]
 
 
 def test_slimming_cuts_a_layer_without_batch_norm_at_the_global_rate():
@@ -123,11 +190,11 @@ def test_order_and_kernel_distances():
     assert kernel_distances([kernels])[0].tolist() == pytest.approx([0, (5 + 0 + 3) / 3, (1 + 2 + 3) / 3])
 
 
-def test_cliques_are_complete_and_keep_their_centres():
+def test_cliques_are_complete_and_keep_their_strongest():
     points = np.array([0, 1, 2.1, 3.6, 4.8, 6.2])  # a chain, whose widest gap is 1.5
     group = Group("line", np.arange(1, 7), np.zeros(6, int))
-    kept, threshold = centres_of_cliques(group, np.abs(points - points[:, None]), 2)
-    assert (kept.tolist(), threshold) == ([1, 4], pytest.approx(2.6))
+    kept, threshold = strongest_of_each_clique(group, np.abs(points - points[:, None]), points, 2)
+    assert (kept.tolist(), threshold) == ([2, 5], pytest.approx(2.6))
 
 
 def test_similarity_removes_planted_duplicates_from_the_original_weights():
@@ -164,17 +231,19 @@ def test_rank_measures_maps_of_known_rank_and_removes_the_lowest():
     assert pruned_to(model, images, Rank(), 2)[1] == [[0, 2]]
 
 
-def test_rank_breaks_ties_by_energy_and_stops_each_layer_at_its_own_error():
+def test_rank_breaks_ties_by_energy_and_stops_at_the_accumulated_error():
     model = passing_through(4, *passing_through(4), nn.Conv2d(4, 4, 1, bias=False))
     put(model[2].weight, np.diag([1, 1, 1, 10]))
-    images = torch.tensor([3.0, 1, 4, 2]).view(1, 4, 1, 1).repeat(8, 1, 1, 1)
-    pruned, kept = pruned_to(model, images, Rank(), 6)
-    assert kept == [[0, 2, 3], [0, 2, 3]]
-    errors = [layer["error"] for layer in pruned.notes["layers"]]
-    assert errors == pytest.approx([1 / (9 + 1 + 16 + 4), 1 / (9 + 1 + 16 + 400)])
-    assert max(errors) < pruned.notes["error_threshold"] <= (1 + 4) / 30
+    images = torch.tensor([3.0, 1, 4, 2]).view(1, 4, 1, 1) * torch.linspace(1, 2, 32).view(-1, 1, 1, 1)
 
-    # The first layer now loses the channel that the second leans on. That is not held against the second.
-    pruned, kept = pruned_to(model, images, Rank(), 5)
-    assert kept == [[0, 2], [0, 2, 3]]
-    assert [layer["error"] for layer in pruned.notes["layers"]] == pytest.approx([5 / 30, 1 / 426])
+    def under(threshold, channels=8):
+        pruned, kept = pruned_to(model, images, Rank(threshold=threshold), channels)
+        return kept, [layer["error"] for layer in pruned.notes["layers"]]
+
+    assert under(0.01) == ([[0, 1, 2, 3], [0, 2, 3]], pytest.approx([0, 1 / 426]))
+    assert under(0.1) == ([[0, 2, 3], [0, 2, 3]], pytest.approx([1 / 30, 1 / 426]))
+    # The first layer now loses the channel that the second leans on, and so uses up the second's allowance.
+    assert under(0.4) == ([[0, 2], [0, 1, 2, 3]], pytest.approx([5 / 30, 401 / 426]))
+    with pytest.raises(BudgetError, match="leaves 7 prunable channels, over the budget of 6"):
+        under(0.01, 6)
+    assert pruned_to(model, images, Rank(), 6)[0].notes["error_threshold"] == pytest.approx(2 / 30, rel=0.02)

@@ -13,6 +13,7 @@ from train import toy
 from secateur.data import as_samples
 from secateur.errors import SecateurError
 from secateur.train import Teacher, Training, evaluate, fit
+from secateur.train.step import Stepper
 
 QUICK = Training(12, batch_size=16, learning_rate=0.05)
 
@@ -78,7 +79,14 @@ def test_convergence_is_told_from_progress():
     assert not fit(toy.network(), toy.samples(), Training(2, batch_size=16, from_scratch=True)).converged
     flat = Training(50, batch_size=16, until_converged=True)
     history = fit(toy.network(), toy.samples(), flat, loss=lambda output, _: 0 * output.sum() + 1)
-    assert (history.converged, history.losses) == (True, [1, 1])
+    assert (history.converged, history.losses) == (True, [1, 1, 1])
+
+
+def test_a_converged_run_winds_its_rate_down(monkeypatch):
+    rates = []
+    monkeypatch.setattr(Stepper, "__call__", lambda _, batch, rate: rates.append(rate) or torch.ones(()))
+    fit(toy.network(), toy.samples(), Training(50, batch_size=16, until_converged=True, constant_rate=True))
+    assert rates[-7:] == pytest.approx([1, 1, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6])
 
 
 class Viewing(nn.Module):

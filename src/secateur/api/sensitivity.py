@@ -9,15 +9,13 @@ from torch import nn
 
 from secateur.api.setup import Device, Ignored, own_modes, prepare
 from secateur.api.vetting import vetted
-from secateur.engine.calibration import Calibration
 from secateur.engine.filters import l1_norms
-from secateur.engine.folding import fold
-from secateur.engine.statistics import gather
+from secateur.engine.trials import Compensator
 from secateur.errors import SecateurError
 from secateur.graph import Group, Plan, apply_cut
-from secateur.graph.surgery import copy_of
-from secateur.methods import L1, Auto, Job
+from secateur.methods import L1, Auto
 from secateur.methods.recipe import Stage
+from secateur.methods.scoring import Scorer
 from secateur.progress import track
 from secateur.train import Training
 from secateur.train.objective import Loss
@@ -43,6 +41,7 @@ def sensitivity(
 
     Each cut is scored on at most `samples` of `val` (or of a slice held out of `data`), or by `evaluate`:
     as it is, and after least-squares repair of the layers that read it or else `retrain_steps` of training.
+    A cut that has collapsed needs fewer samples for the same precision, and gets fewer.
 
     Returns {"baseline": score, "metric": "accuracy" or "evaluate", "images": count or None,
     "recovery": "repair" or "retraining", "rates": [0.0, 0.05, ...],
@@ -73,44 +72,33 @@ def sensitivity(
         method.train(job, stage, job.training)
         return stage.model
 
-    recovered = retrained if retrain_steps else _repairer(job)
-    baseline = job.score(job.model)
+    recovered = retrained if retrain_steps else Compensator(job.model, job.graph, job.calibration)
+    scorer = Scorer(job)
+    whole = scorer(job.model)
+
+    def curves(group: Group) -> dict[str, Any]:
+        options, norms = np.array(group.widths()), l1_norms(job.model, job.graph, group)
+        widths = [int(options[np.abs(options - (1 - rate) * group.size).argmin()]) for rate in RATES]
+        before, after = {group.size: whole.score}, {group.size: whole.score}
+        for width in sorted(set(widths) - {group.size}):
+            plan = {group: group.best(norms, width)}
+            before[width] = scorer.estimate(
+                apply_cut(job.model, job.graph.cut(plan), share_uncut=True), whole
+            )
+            after[width] = scorer.estimate(recovered(plan), whole)
+        return {
+            "name": group.name,
+            "channels": group.size,
+            "widths": widths,
+            "before": [before[width] for width in widths],
+            "after": [after[width] for width in widths],
+        }
+
     return {
-        "baseline": baseline,
+        "baseline": whole.score,
         "metric": "evaluate" if evaluate else "accuracy",
         "images": None if evaluate or job.val is None else len(job.val),
         "recovery": "retraining" if retrain_steps else "repair",
         "rates": list(RATES),
-        "layers": [_curves(job, g, baseline, recovered) for g in track(job.graph.groups, "Testing layers")],
-    }
-
-
-def _repairer(job: Job) -> Callable[[Plan], nn.Module]:
-    """One pass over the data serves every cut."""
-    inflows = gather(Calibration(job.model, job.graph, job.calibration), job.calibration, gradients=False)
-
-    def repaired(plan: Plan) -> nn.Module:
-        model = copy_of(job.model)
-        fold(model, job.graph, inflows, job.graph.survivors(plan))
-        return apply_cut(model, job.graph.cut(plan), share_uncut=True)
-
-    return repaired
-
-
-def _curves(
-    job: Job, group: Group, baseline: float, recovered: Callable[[Plan], nn.Module]
-) -> dict[str, Any]:
-    options, norms = np.array(group.widths()), l1_norms(job.model, job.graph, group)
-    widths = [int(options[np.abs(options - (1 - rate) * group.size).argmin()]) for rate in RATES]
-    before, after = {group.size: baseline}, {group.size: baseline}
-    for width in sorted(set(widths) - {group.size}):
-        plan = {group: group.best(norms, width)}
-        before[width] = job.score(apply_cut(job.model, job.graph.cut(plan), share_uncut=True))
-        after[width] = job.score(recovered(plan))
-    return {
-        "name": group.name,
-        "channels": group.size,
-        "widths": widths,
-        "before": [before[width] for width in widths],
-        "after": [after[width] for width in widths],
+        "layers": [curves(group) for group in track(job.graph.groups, "Testing layers")],
     }

@@ -27,8 +27,10 @@ def strongest_of_each_kind(group: Group, filters: torch.Tensor, width: int, seed
     return group.best(importance + norms / (2 * norms.max() + 1e-30), width)
 
 
-def centres_of_cliques(group: Group, distances: np.ndarray, width: int) -> tuple[np.ndarray, float]:
-    """Split the filters into `width` cliques, and keep the most central of each.
+def strongest_of_each_clique(
+    group: Group, distances: np.ndarray, strengths: np.ndarray, width: int
+) -> tuple[np.ndarray, float]:
+    """Split the filters into `width` cliques, and keep the strongest of each.
 
     Also gives the threshold: the distance within which all filters of a clique lie from one another.
     """
@@ -38,7 +40,7 @@ def centres_of_cliques(group: Group, distances: np.ndarray, width: int) -> tuple
         if count < len(members):
             cliques = cut_tree(linkage(squareform(among, checks=False), "complete"), count).ravel()
         within = among * (cliques[:, None] == cliques)
-        kept.append(members[_best_of_each(cliques, -within.sum(1))])
+        kept.append(members[_best_of_each(cliques, strengths[members])])
         threshold = max(threshold, float(within.max()))
     return np.sort(np.concatenate(kept)), threshold
 

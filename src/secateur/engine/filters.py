@@ -10,13 +10,13 @@ from secateur.engine.weights import norm_after
 from secateur.graph import Graph, Group, Layer
 from secateur.graph.parts import Axis
 from secateur.graph.surgery import named_tensors
-from secateur.graph.tape import Tape
+from secateur.graph.tape import Op, Tape
 
 
 def kernels(model: nn.Module, graph: Graph, group: Group, *, folded: bool = False) -> list[torch.Tensor]:
     """For each layer that produces the group, its weights as (channels, inputs, kernel positions).
 
-    If `folded`, each filter is scaled as the batch norm after it scales its output.
+    If `folded`, the batch norm after the layer is folded in, and each filter's bias follows as a block.
     """
     tensors, found = named_tensors(model), []
     for tape, layer in _producers(graph, group):
@@ -25,9 +25,11 @@ def kernels(model: nn.Module, graph: Graph, group: Group, *, folded: bool = Fals
             groups = len(layer.outputs) // weight.shape[1]
             weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
         rows = weight.reshape(len(layer.outputs), weight.shape[1] if weight.ndim > 1 else 1, -1)
+        blocks = [rows]
         if folded:
-            rows = rows * _gain(tensors, tape, layer).view(-1, 1, 1)
-        found.append(_by_channel(rows, group, layer.outputs).flatten(1, 2))
+            gain, bias = (x.view(-1, 1, 1) for x in _gain_and_bias(tensors, tape, layer))
+            blocks = [rows * gain, bias]
+        found += [_by_channel(block, group, layer.outputs).flatten(1, 2) for block in blocks]
     return found
 
 
@@ -40,8 +42,13 @@ def l1_norms(model: nn.Module, graph: Graph, group: Group) -> np.ndarray:
     return filters(model, graph, group).abs().sum(1).cpu().numpy()
 
 
-def scales(model: nn.Module, graph: Graph) -> dict[Group, np.ndarray]:
-    """Each channel's |γ|, averaged over the batch norms that it passes. A group with none is absent."""
+def scales(
+    model: nn.Module, graph: Graph, given: dict[Layer, torch.Tensor] | None = None
+) -> dict[Group, np.ndarray]:
+    """Each channel's |γ|, averaged over the batch norms that it passes. A group with none is absent.
+
+    `given` holds the scales of batch norms that are not in the graph.
+    """
     tensors = named_tensors(model)
     total, count = np.zeros((2, len(graph.owners)))
     names = (
@@ -50,9 +57,12 @@ def scales(model: nn.Module, graph: Graph) -> dict[Group, np.ndarray]:
         for op in route.tape.ops
         if op.name == "batch_norm" and op["weight"] is not None
     )
-    for name in dict.fromkeys(names):
-        if name in graph.tensors and (axis := graph.tensors[name][0]) is not None:
-            np.add.at(total, axis, tensors[name].detach().abs().cpu().numpy())
+    found = [
+        (graph.tensors[name][0], tensors[name]) for name in dict.fromkeys(names) if name in graph.tensors
+    ]
+    for axis, scale in found + [(layer.outputs, scale) for layer, scale in (given or {}).items()]:
+        if axis is not None:
+            np.add.at(total, axis, scale.detach().abs().cpu().numpy())
             np.add.at(count, axis, 1)
     return {g: total[g.units] / count[g.units] for g in graph.groups if count[g.units].all()}
 
@@ -65,13 +75,19 @@ def _producers(graph: Graph, group: Group) -> Iterator[tuple[Tape, Layer]]:
                 yield route.tape, layer
 
 
-def _gain(tensors: dict[str, torch.Tensor], tape: Tape, layer: Layer) -> torch.Tensor:
+def _gain_and_bias(
+    tensors: dict[str, torch.Tensor], tape: Tape, layer: Layer
+) -> tuple[torch.Tensor, torch.Tensor]:
+    def argument(op: Op, name: str, absent: float) -> torch.Tensor:
+        stored = None if op[name] is None else tape.values[op[name]].name
+        return tensors[stored].detach() if stored else ones * absent
+
+    ones = tensors[layer.weight].new_ones(len(layer.outputs))
+    bias = argument(tape.ops[layer.op], "bias", 0)
     if (norm := norm_after(tape, layer)) is None:
-        return tensors[layer.weight].new_ones(1)
-    gain = (tensors[str(tape.values[norm["running_var"]].name)] + norm["eps"]).rsqrt()
-    if norm["weight"] is None:
-        return gain
-    return gain * tensors[str(tape.values[norm["weight"]].name)].detach()
+        return ones, bias
+    gain = argument(norm, "weight", 1) * (argument(norm, "running_var", 1) + norm["eps"]).rsqrt()
+    return gain, gain * (bias - argument(norm, "running_mean", 0)) + argument(norm, "bias", 0)
 
 
 def _by_channel(rows: torch.Tensor, group: Group, axis: Axis) -> torch.Tensor:

@@ -37,7 +37,7 @@ def ranks_and_energies(calibration: Calibration) -> tuple[np.ndarray, np.ndarray
 
 
 class Reconstruction:
-    """Compares layers' outputs, when one group has lost channels, with the original's. Nothing is cut."""
+    """Compares layers' outputs, as groups lose channels, with the original's. Nothing is cut."""
 
     def __init__(self, calibration: Calibration) -> None:
         self.graph, self._device = calibration.graph, calibration.device
@@ -45,20 +45,24 @@ class Reconstruction:
         self._length = max(len(route.tape.ops) for route in self.graph.routes)
 
     def sweep(self) -> Iterator[Group]:
-        """The groups, in the order that layers first read them."""
+        """The groups, in the order that layers first read them. Those that are settled stay cut."""
+        self._stays = np.ones(len(self.graph.owners), bool)
         for batch in self._batches:
             batch.restart()
         first = {g: r.op for r in self.graph.route.readers[::-1] for g in self.graph.groups_on(r.units)}
         for group in sorted(self.graph.groups, key=lambda group: first.get(group, self._length)):
             if group in first:
                 for batch in self._batches:
-                    batch.advance(group)
+                    batch.advance(group, self._stays)
             yield group
+
+    def settle(self, group: Group, kept: np.ndarray) -> None:
+        self._stays &= self.graph.survivors({group: kept})
 
     def error(self, group: Group, kept: np.ndarray) -> float:
         """The largest relative squared error among the layers that read the group which the sweep is at."""
         sums = torch.zeros(len(self.graph.routes), self._length, 2, dtype=torch.float64, device=self._device)
-        stays = self.graph.survivors({group: kept})
+        stays = self._stays & self.graph.survivors({group: kept})
         for batch in self._batches:
             for op, output, wanted in batch.outputs(group, stays):
                 sums[batch.route, op] += torch.stack([output - wanted, wanted]).square().sum(1)
@@ -75,20 +79,20 @@ class _Batch:
             self._readers[reader.op].append(reader)
             for group in graph.groups_on(reader.units):
                 self._ops[group].append(reader.op)
-        self._everything = np.ones(len(graph.owners), bool)
+        everything = np.ones(len(graph.owners), bool)
         self.restart()
         self._wanted = {
             op: _sampled(output)
-            for op, output in self._steps(self._run, self._everything, max(self._readers) + 1)
+            for op, output in self._steps(self._run, everything, max(self._readers) + 1)
             if op in self._readers
         }
 
     def restart(self) -> None:
         self._run = Run(self._one.program, self._one.batch)
 
-    def advance(self, group: Group) -> None:
+    def advance(self, group: Group, stays: np.ndarray) -> None:
         """What comes before the group's first reader is settled, so trials need not repeat it."""
-        for _ in self._steps(self._run, self._everything, min(self._ops[group], default=0)):
+        for _ in self._steps(self._run, stays, min(self._ops[group], default=0)):
             pass
 
     def outputs(self, group: Group, stays: np.ndarray) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:

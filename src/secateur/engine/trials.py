@@ -69,9 +69,11 @@ class Trials:
         """
         device, shared = next(model.parameters()).device, cache(_shared_operators)
         room = CACHED_BYTES // distributed.world_size()
-        for place, span in enumerate(self._spans):
+        missing = (span for place, span in enumerate(self._spans) if place not in self._paused)
+        fresh = self._samples.stream([self._samples.indices[span].tolist() for span in missing])
+        for place in range(len(self)):
             paused = self._paused.pop(place, None)
-            batch = paused.batch if paused else self._samples.fetch(span).to(device)
+            batch = paused.batch if paused else next(fresh).to(device)
             signature = paused.signature if paused else batch_signature(batch)
             program, parents = (self._program(x, batch, signature) for x in (model, parent))
             if program is None or parents is None:
@@ -105,8 +107,18 @@ class Trials:
         programs = self._programs.setdefault(model, {})
         if key not in programs:
             tape = record(model, batch)
-            programs[key] = None if tape.dynamic or tape.failure else Program(tape)
+            programs[key] = None if tape.dynamic or tape.failure else _channels_last(Program(tape))
         return programs[key]
+
+
+def _channels_last(program: Program) -> Program:
+    """Otherwise a convolution lays its weights out again for each batch."""
+    for number, value in enumerate(program.tape.values):
+        if value.name and len(value.shape) == 4:
+            program.constants[number] = program.constants[number].contiguous(
+                memory_format=torch.channels_last
+            )
+    return program
 
 
 def _shared_operators(first: Program, second: Program) -> int:

@@ -12,6 +12,8 @@ from secateur.methods.recipe import Recipe, Stage, briefly
 from secateur.progress import track
 from secateur.train import Checkpoints
 
+_LAYER_STEPS = 50
+
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster(Recipe):
@@ -20,8 +22,8 @@ class Cluster(Recipe):
     name: ClassVar[str] = "cluster"
     default_epochs: ClassVar[float] = 5
 
-    layer_steps: int = 50
-    """Training steps after each layer."""
+    layer_steps: int | None = None
+    """Training steps after each layer. By default 0 with `repair`, else 50."""
     learning_rate: float = 0.005
     """Of those steps."""
 
@@ -30,6 +32,9 @@ class Cluster(Recipe):
         self.require("learning_rate", self.learning_rate > 0, "positive")
 
     def study(self, job: Job) -> Pruner:
+        steps = (0 if self.repair else _LAYER_STEPS) if self.layer_steps is None else self.layer_steps
+        folds = self.repair and not steps
+
         def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
             widths, progress = uniformly(target), checkpoints / "layers"
             order = [i for i in middle_outwards(len(widths)) if widths[i] < job.graph.groups[i].size]
@@ -39,11 +44,13 @@ class Cluster(Recipe):
                 group, width = stage.graph.groups[order[turn]], widths[order[turn]]
                 points = filters(stage.model, stage.graph, group, folded=True)
                 kept = distributed.agreed(strongest_of_each_kind(group, points, width, job.seed))
-                stage = self.cut(job, stage, {group: kept})
-                settings = briefly(job, self.layer_steps, self.learning_rate)
+                stage = self.cut(job, stage, {group: kept}, refit=not folds)
+                settings = briefly(job, steps, self.learning_rate)
                 images += self.train(job, stage, settings, turn=turn).images
                 if progress.due or turn == len(order) - 1:
                     progress.save(stage.state() | {"done": turn + 1, "images": images})
+            if folds:
+                stage = self.cut(job, Stage.whole(job), stage.plan(job))
             layers: list[dict[str, Any]] = [
                 {"group": group.name, "filters": group.size, "clusters": int(widths[index])}
                 for index in order

@@ -99,7 +99,7 @@ class Search:
         if self._folds:
             self._compensated = Compensator(model, now.base.graph, self.job.calibration[:_FOR_STATISTICS])
             model = self._compensated(self._plan(now.base, now.widths))
-        self._scorer = Scorer(self.job, now.base.model if self._folds else self.job.model)
+        self._scorer = Scorer(self.job, hardest_for=now.base.model if self._folds else self.job.model)
         self._current = self._scorer(model)
 
     def _next_sweep(self, now: Progress) -> Progress:

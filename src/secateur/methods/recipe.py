@@ -12,12 +12,14 @@ from torch import nn
 from secateur.engine.allocation import Target, by_priority
 from secateur.engine.calibration import Calibration
 from secateur.engine.repair import cut_and_repair
+from secateur.engine.trials import Compensator
 from secateur.errors import SecateurError
 from secateur.graph import Graph, Group, Plan, apply_cut
 from secateur.methods.base import Job, Method, Pruned
 from secateur.train import Checkpoints, History, Teacher, Training, fit
 from secateur.train.labels import class_labels
 
+_FOR_FOLDING = 256
 _KINDS: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number of 0 or more",
@@ -77,12 +79,17 @@ class Recipe(Method):
         if not holds:
             raise SecateurError(f"{self.name}: {setting} must be {wanted}, not {getattr(self, setting)!r}")
 
-    def cut(self, job: Job, stage: Stage, plan: Plan) -> Stage:
-        """A new stage, with a model of its own. `plan` is in terms of the stage's graph."""
-        if self.repair and not stage.graph.survivors(plan).all():
+    def cut(self, job: Job, stage: Stage, plan: Plan, *, refit: bool = True) -> Stage:
+        """A new stage, with a model of its own. `plan` is in terms of the stage's graph.
+
+        Without `refit`, a repair only folds the lost channels into their readers.
+        """
+        if not self.repair or stage.graph.survivors(plan).all():
+            model = apply_cut(stage.model, stage.graph.cut(plan))
+        elif refit:
             model = cut_and_repair(Calibration(stage.model, stage.graph, job.calibration), plan)
         else:
-            model = apply_cut(stage.model, stage.graph.cut(plan))
+            model = Compensator(stage.model, stage.graph, job.calibration[:_FOR_FOLDING])(plan)
         kept = [old[plan.get(g, slice(None))] for g, old in zip(stage.graph.groups, stage.kept, strict=True)]
         return Stage(model, stage.graph.after(plan), kept)
 

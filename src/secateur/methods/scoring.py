@@ -19,6 +19,7 @@ from secateur.train.labels import class_labels, class_scores
 from secateur.train.running import Placement
 
 ROUNDING = 1e-9
+_LEAST_SCORED = 64
 _PROBED = 256
 """The samples that every trial scores, whatever its verdict."""
 
@@ -38,16 +39,14 @@ class Scored:
 class Scorer:
     """The user's metric, or else accuracy on `val` in percent."""
 
-    def __init__(self, job: Job, model: nn.Module) -> None:
-        """The models to score are much like `model`."""
+    def __init__(self, job: Job, *, hardest_for: nn.Module | None = None) -> None:
+        """A rejection is certain sooner if the samples that are hardest for a like model come first."""
         self._job, self._trials = job, None
         if job.metric is None and (val := job.val) is not None:
-            # The samples that can still be won come first, then those that are easiest to lose.
-            found = evaluate(model, val)
-            if len(found) == len(val):  # else its batches cannot be split
+            if hardest_for is not None and len(found := evaluate(hardest_for, val)) == len(val):
                 margins = found.top_probabilities[:, 0] * found.correct
                 val = val[np.argsort(margins.numpy(), kind="stable")]
-            self._trials = Trials(val, Placement.of(model).pass_size(val.example(1)))
+            self._trials = Trials(val, Placement.of(job.model).pass_size(val.example(1)))
             self._rounds = max(distributed.gathered(len(self._trials)))
 
     def __call__(self, model: nn.Module, parent: Scored | None = None, tolerance: float = math.inf) -> Scored:
@@ -69,6 +68,23 @@ class Scorer:
         wanted = own if parent is None or parent.probe is None else parent.probe
         harm = float(F.kl_div(own, wanted, reduction="batchmean", log_target=True))
         return Scored(model, score, harm, correct, own)
+
+    def estimate(self, model: nn.Module, parent: Scored) -> float:
+        """The score, from fewer samples if the model has collapsed. They must be in random order.
+
+        The variance p(1 − p) / n of an accuracy p is small near 0. Scoring ends once it is under that which
+        all the samples leave at 50%.
+        """
+        if self._trials is None or parent.correct is None:
+            return self(model).score
+        right = seen = 0
+        for scores, labels in self._batches(self._trials, model, parent.model):
+            right, seen = right + int((scores.argmax(1) == labels).sum()), seen + len(labels)
+            share = (right + 2) / (seen + 4)  # Agresti and Coull's, which is never 0
+            collapsed = seen >= _LEAST_SCORED and 100 * share < parent.score / 2
+            if collapsed and share * (1 - share) / seen <= 0.25 / len(parent.correct):
+                break
+        return 100 * right / seen
 
     def _batches(
         self, trials: Trials, model: nn.Module, parent: nn.Module

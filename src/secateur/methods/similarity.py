@@ -9,8 +9,8 @@ import torch
 
 from secateur import distributed
 from secateur.engine.allocation import Target
-from secateur.engine.clustering import centres_of_cliques, kernel_distances, order_distances
-from secateur.engine.filters import kernels, scales
+from secateur.engine.clustering import kernel_distances, order_distances, strongest_of_each_clique
+from secateur.engine.filters import kernels, l1_norms
 from secateur.graph import Plan
 from secateur.methods.base import Job, Pruned, Pruner
 from secateur.methods.recipe import Stage, in_proportion
@@ -34,13 +34,14 @@ class Similarity(SparseRecipe):
 
     def study(self, job: Job) -> Pruner:
         groups = job.graph.groups
-        sparse, history = self.sparse_copy(job, job.model, job.checkpoints / "sparse")
-        known = {g: float(x.mean() / max(x.max(), 1e-30)) for g, x in scales(sparse, job.graph).items()}
+        sparse = self.sparse_copy(job)
+        known = {g: float(x.mean() / max(x.max(), 1e-30)) for g, x in sparse.scales.items()}
         sensitivity = {group: known.get(group, fmean(known.values())) for group in groups}
         distances = {
             group: distributed.agreed(self.distances(kernels(job.model, job.graph, group)))
             for group in track(groups, "Comparing filters")
         }
+        strengths = {group: distributed.agreed(l1_norms(job.model, job.graph, group)) for group in groups}
 
         def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
             # The floor keeps the shares in proportion to the widths where all scales are equal.
@@ -48,11 +49,13 @@ class Similarity(SparseRecipe):
             plan: Plan = {}
             layers = []
             for group, width in zip(groups, widths, strict=True):
-                plan[group], threshold = centres_of_cliques(group, distances[group], width)
+                plan[group], threshold = strongest_of_each_clique(
+                    group, distances[group], strengths[group], width
+                )
                 layers.append(
                     {"group": group.name, "sensitivity": sensitivity[group], "threshold": threshold}
                 )
-            notes = {"layers": layers, "search_images": history.images}
+            notes = {"layers": layers, "search_images": sparse.history.images}
             return self.finish(job, self.cut(job, Stage.whole(job), plan), checkpoints, notes)
 
         return prune

@@ -1,6 +1,6 @@
 """`slimming`: sparse batch-norm scales and one global threshold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,8 +9,8 @@ from torch import nn
 from secateur.engine.allocation import Target, by_priority
 from secateur.engine.calibration import Calibration
 from secateur.engine.constants import cut_keeping_constants
-from secateur.engine.filters import l1_norms, scales
-from secateur.graph import Graph, Group
+from secateur.engine.filters import l1_norms
+from secateur.graph import Graph, Group, Plan
 from secateur.methods.base import Job, Pruned, Pruner
 from secateur.methods.recipe import Stage, keeping_best
 from secateur.methods.sparse import SparseRecipe
@@ -26,50 +26,47 @@ class Slimming(SparseRecipe):
     name: ClassVar[str] = "slimming"
 
     rounds: int = 2
-    """The most times to go through sparsity training, the cut and fine-tuning, until that converges."""
+    """The most times to fine-tune, until that converges."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("rounds", self.rounds >= 1, "at least 1")
 
     def study(self, job: Job) -> Pruner:
-        first = self.sparse_copy(job, job.model, job.checkpoints / "sparse")
+        sparse = self.sparse_copy(job)
+        importance = _for_every_group(sparse.scales, sparse.model, job.graph)
 
         def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
-            (sparse, history), rounds, images = first, [], 0
+            widths = by_priority(target, [x[group.removal_order(x)] for group, x in importance.items()])
+            plan = keeping_best(importance, widths)
+            stage, rounds = self._slimmed(job, sparse.model, plan), list[dict[str, Any]]()
+            # The first cut meets the budget, so a later round has only to carry on with the fine-tuning.
             for turn in range(self.rounds):
-                if turn:
-                    sparse, history = self.sparse_copy(job, sparse, checkpoints / f"sparse-{turn}", turn)
-                pruned = self._slim(job, sparse, target, checkpoints / f"round-{turn}")
-                tuning = pruned.notes.get("training", {"converged": None, "images": 0})
-                images += history.images + tuning["images"]
-                rounds.append(
-                    {
-                        "sparse_steps": history.steps,
-                        "sparse_converged": history.converged,
-                        "threshold": pruned.notes["scales"]["threshold"],
-                        "fine_tuning_converged": tuning["converged"],
-                    }
+                pruned = self.finish(
+                    replace(job, seed=job.seed + turn), stage, checkpoints / f"round-{turn}", {}
                 )
+                tuning = pruned.notes.get("training", {"converged": None, "images": 0})
+                rounds.append({"fine_tuning_converged": tuning["converged"], "images": tuning["images"]})
                 if tuning["converged"] is not False:
                     break
-            pruned.notes.update(rounds=rounds, search_images=images - tuning["images"])
+            pruned.notes.update(
+                scales=_histogram(sparse.scales, sum(g.size - len(plan[g]) for g in sparse.scales)),
+                sparse_steps=sparse.history.steps,
+                sparse_converged=sparse.history.converged,
+                rounds=rounds,
+                search_images=sparse.history.images + sum(earlier["images"] for earlier in rounds[:-1]),
+            )
             return pruned
 
         return prune
 
-    def _slim(self, job: Job, sparse: nn.Module, target: Target, checkpoints: Checkpoints) -> Pruned:
-        real = scales(sparse, job.graph)
-        importance = _for_every_group(real, sparse, job.graph)
-        widths = by_priority(target, [values[g.removal_order(values)] for g, values in importance.items()])
-        plan = keeping_best(importance, widths)
-        if self.repair:
-            stage = self.cut(job, Stage.whole(job, sparse), plan)
-        else:
-            model = cut_keeping_constants(Calibration(sparse, job.graph, job.calibration[:256]), plan)
-            stage = Stage(model, job.graph.after(plan), list(plan.values()))
-        removed = sum(group.size - len(plan[group]) for group in real)
-        return self.finish(job, stage, checkpoints, {"scales": _histogram(real, removed)})
+    def _slimmed(self, job: Job, sparse: nn.Module, plan: Plan) -> Stage:
+        if (
+            self.repair
+        ):  # the penalty has also shrunk the channels that stay, so the original is the better start
+            return self.cut(job, Stage.whole(job), plan)
+        model = cut_keeping_constants(Calibration(sparse, job.graph, job.calibration[:256]), plan)
+        return Stage(model, job.graph.after(plan), list(plan.values()))
 
 
 def _for_every_group(

@@ -33,3 +33,10 @@ def has_converged(step_losses: torch.Tensor, steps_per_epoch: int, tolerance: fl
         return False
     before, after = step_losses[-2 * window :].view(2, window).mean(1).tolist()
     return abs(before - after) < tolerance * max(abs(before), _NEGLIGIBLE_LOSS)
+
+
+def last_step(step_losses: torch.Tensor, steps_per_epoch: int, tolerance: float) -> float:
+    """One epoch after the first at which the loss had converged, to wind the rate down. Else infinity."""
+    ends = range(2 * steps_per_epoch, len(step_losses) + 1, steps_per_epoch)
+    converged = (end for end in ends if has_converged(step_losses[:end], steps_per_epoch, tolerance))
+    return next(converged, math.inf) + steps_per_epoch

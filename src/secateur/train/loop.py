@@ -1,5 +1,6 @@
 """The training loop: fine-tuning, sparsity training and distillation."""
 
+import math
 import time
 from dataclasses import asdict
 from itertools import chain
@@ -14,7 +15,7 @@ from secateur.graph.modes import set_mode
 from secateur.progress import track
 from secateur.randomness import generators_restored
 from secateur.train.checkpoints import Checkpoints
-from secateur.train.history import History, has_converged
+from secateur.train.history import History, has_converged, last_step
 from secateur.train.objective import Loss
 from secateur.train.schedule import Schedule
 from secateur.train.settings import Training
@@ -76,14 +77,17 @@ def _run(
         stepper.optimiser.load_state_dict(saved["optimiser"])
         losses, done, started = saved["losses"].to(device), saved["done"], started - saved["seconds"]
     batches = schedule.batches(done)
+    end = last_step(losses[:done], per_epoch, settings.tolerance) if settings.until_converged else math.inf
     for step in track(range(done, schedule.steps), "Training"):
         schedule.reseed(step)
-        loss = stepper(next(batches), 1.0 if settings.constant_rate else schedule.rate(step))
+        rate = 1.0 if settings.constant_rate else schedule.rate(step)
+        loss = stepper(next(batches), rate * min(1, (end - step) / per_epoch))
         losses[step], done = distributed.total(loss) / distributed.world_size(), step + 1
         if done % _STEPS_BETWEEN_CHECKS == 0:
             _check_finite(losses)
-        may_stop = settings.until_converged and done % per_epoch == 0 and done > per_epoch
-        if may_stop and has_converged(losses[:done], per_epoch, settings.tolerance):
+        if settings.until_converged and done % per_epoch == 0:
+            end = last_step(losses[:done], per_epoch, settings.tolerance)
+        if done >= end:
             break
         if checkpoints.due:
             progress = {"losses": losses, "done": done, "seconds": time.perf_counter() - started}

@@ -13,7 +13,7 @@ from secateur.graph.modes import differentiable_rnns, set_mode
 from secateur.train.distillation import Distillation
 from secateur.train.labels import check_range, class_labels, class_scores
 from secateur.train.running import Placement, batch_norms, evaluating
-from secateur.train.settings import FEW_SAMPLES
+from secateur.train.settings import FEW_SAMPLES, Training
 from secateur.train.teacher import Teacher
 
 Loss = Callable[[Any, Any], torch.Tensor]
@@ -25,13 +25,18 @@ class Objective(nn.Module):
     """A module, so that DistributedDataParallel can wrap it and see which parameters the loss leaves out."""
 
     def __init__(
-        self, model: nn.Module, samples: Samples, teacher: Teacher | None, loss: Loss | None, sparsity: float
+        self,
+        model: nn.Module,
+        samples: Samples,
+        teacher: Teacher | None,
+        loss: Loss | None,
+        settings: Training,
     ) -> None:
         super().__init__()
         self.model = model
-        self.sparsity = sparsity
+        self.sparsity, self.floor = settings.sparsity, settings.sparsity_floor
         self.scales = [norm.weight for norm in batch_norms(model) if norm.affine]
-        if sparsity and not self.scales:
+        if self.sparsity and not self.scales:
             raise SecateurError("sparsity training needs batch-norm scales, and the model has none")
         self.own_loss = loss is not None
         self.few_to_distil = teacher is not None and loss is None and len(samples) < FEW_SAMPLES
@@ -65,7 +70,8 @@ class Objective(nn.Module):
         if self.task is not None and (self.own_loss or batch.target is not None):
             terms.append(self.task(output, batch.target))
         if self.sparsity:
-            terms.append(self.sparsity * torch.cat(self.scales).abs().sum())  # type: ignore[arg-type]
+            total = torch.cat(self.scales).abs().sum()  # type: ignore[arg-type]
+            terms.append(self.sparsity * total.clamp(min=self.floor))
         if not all(isinstance(term, torch.Tensor) and term.ndim == 0 for term in terms):
             raise SecateurError("`loss` must return a tensor that holds a single number")
         return torch.stack(terms).sum()

@@ -29,6 +29,10 @@ class Training:
     weight_decay: float = 5e-4
     sparsity: float = 0.0
     """The weight of an L1 penalty on batch-norm scales."""
+    sparsity_floor: float = 0.0
+    """The penalty lapses while the sum of those scales is under this."""
+    scale_rate: float | None = None
+    """The peak learning rate of those scales, if not that of the rest."""
     augment: bool = True
     """False switches off crops, flips, distortion and mixing alike."""
     flip: bool | None = None
@@ -42,13 +46,13 @@ class Training:
     tolerance: float = 0.02
     """The loss has converged once it changes by less than this share from one epoch to the next."""
     until_converged: bool = False
-    """Stop after the first epoch at which the loss has converged."""
+    """Once the loss has converged, lower the rate to zero over one more epoch, and stop."""
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "steps", "weight_decay", "sparsity", "tolerance"):
+        for name in ("epochs", "steps", "weight_decay", "sparsity", "sparsity_floor", "tolerance"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise SecateurError(f"training: {name} must be 0 or more, not {getattr(self, name)}")
-        for name in ("learning_rate", "batch_size"):
+        for name in ("learning_rate", "scale_rate", "batch_size"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise SecateurError(f"training: {name} must be positive, not {value}")
         if self.optimiser not in (None, "sgd", "adamw", "muon"):

@@ -35,11 +35,12 @@ class Stepper:
         if not self.parameters:
             raise SecateurError("nothing to train: no parameter of the model has requires_grad set")
         plain, example = Placement.of(model), samples.example()
-        objective = Objective(model, samples, teacher, loss, settings.sparsity)
+        objective = Objective(model, samples, teacher, loss, settings)
         few_to_distil = objective.few_to_distil
         # A repaired network was fitted to its running statistics, and a short run cannot adapt it to others.
         objective.set_modes(few_to_distil if settings.keep_statistics is None else settings.keep_statistics)
         self.objective: nn.Module = objective
+        self._scales = set(objective.scales)
         self.augmentation = Augmentation.choose(
             samples, settings, teacher_suffices=objective.teacher_suffices
         )
@@ -58,7 +59,7 @@ class Stepper:
         loss = self._backward(self.placement.lay_out(self.augmentation(self.placement.move(batch))))
         nn.utils.clip_grad_norm_(self.parameters, _LARGEST_GRADIENT, foreach=True)
         for group in self.optimiser.param_groups:
-            group["lr"] = rate * self.optimiser.defaults["lr"]
+            group["lr"] = rate * group["peak"]
         self.optimiser.step()
         self.optimiser.zero_grad()
         return loss
@@ -86,10 +87,18 @@ class Stepper:
 
     def _optimiser(self, kind: str, settings: Training, batch_size: int) -> torch.optim.Optimizer:
         rate = settings.learning_rate or _RATES[kind][settings.from_scratch] * math.sqrt(batch_size / 128)
+        scales = self._scales if settings.scale_rate else set()
+        others = [p for p in self.parameters if p not in scales]
         groups = [
-            {"params": [p for p in self.parameters if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in self.parameters if p.ndim <= 1], "weight_decay": 0.0},
+            {
+                "params": [p for p in others if p.ndim > 1],
+                "weight_decay": settings.weight_decay,
+                "peak": rate,
+            },
+            {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0, "peak": rate},
         ]
+        if own := [p for p in self.parameters if p in scales]:
+            groups.append({"params": own, "weight_decay": 0.0, "peak": settings.scale_rate})
         if kind == "muon":
             return Muon(groups, rate, torch.bfloat16 if self.bfloat16 else torch.float32)
         if kind == "sgd":  # fused SGD fails if some parameters get their first gradient later than others
