@@ -10,6 +10,7 @@ from torch import nn
 import secateur
 from methods.nets import Mixed, block, chain, head, job_and_target, labelled, pruned_to
 from secateur import BudgetError, Training
+from secateur.engine.allocation import Target
 from secateur.engine.calibration import Calibration
 from secateur.engine.clustering import kernel_distances, order_distances, strongest_of_each_clique
 from secateur.engine.filters import filters, l1_norms
@@ -17,6 +18,7 @@ from secateur.engine.maps import ranks_and_energies
 from secateur.engine.norms import given_batch_norm, normalisable
 from secateur.graph import Group
 from secateur.methods import FPGM, L1, Cluster, Rank, Similarity, Slimming
+from secateur.train import Checkpoints
 
 
 def put(tensor, values):
@@ -37,6 +39,12 @@ def test_l1_keeps_the_largest_sums_of_magnitudes():
 
 def test_l1_cuts_each_layer_at_the_same_rate():
     assert list(map(len, pruned_to(chain(8, 16, 4), labelled(), L1(), 14)[1])) == [4, 8, 2]
+
+
+def test_default_rounding_lets_narrow_layers_follow_a_light_rate():
+    job, plain = job_and_target(chain(16, 16, 32), labelled(), L1(), 48)
+    pruned = L1().study(job)(Target(job.graph, plain.cost, 48, 16, graded=True), Checkpoints())
+    assert list(map(len, pruned.plan.values())) == [12, 12, 24]
 
 
 def test_a_residual_stream_is_scored_by_all_its_producers():

@@ -27,6 +27,8 @@ class Target:
     """Those that may go whole."""
     graded: bool = False
     """Round narrow groups and deep cuts more finely than `round_to`, since each channel then matters more."""
+    by_rates: bool = False
+    """Graded widths must follow each group's rate, which a step of 8 cannot in a group under 32."""
 
     @cached_property
     def options(self) -> list[np.ndarray]:
@@ -42,7 +44,8 @@ class Target:
         def widths(group: Group) -> list[int]:
             if not self.graded:
                 return group.widths(self.round_to)
-            multiple = 16 if group.size >= 256 else 4 if fine and group.size < 128 else 8
+            narrow = 128 if fine else 32 if self.by_rates else 0
+            multiple = 16 if group.size >= 256 else 4 if group.size < narrow else 8
             rounded = set(group.widths(min(self.round_to, multiple)))
             return [x for x in group.widths() if x in rounded or x == 4 or (fine and x < 16)]
 
@@ -115,6 +118,7 @@ def by_priority(target: Target, priority: list[np.ndarray]) -> np.ndarray:
     searches its own knob: the priority is the rate or threshold at which that channel would go.
     """
     target.require_reachable()
+    target = replace(target, by_rates=True)
     steps = sorted(
         (price, group)
         for group, (values, widths) in enumerate(zip(priority, target.options, strict=True))
