@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from training_speed import PlainImages, plain_loop
 
 import secateur
-from secateur.train import evaluate
+from secateur.tasks.classification.predictions import evaluate
 
 CASES = [
     "resnet56:0.5",

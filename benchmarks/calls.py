@@ -25,9 +25,10 @@ from training_speed import plain_loop
 import secateur
 from secateur import methods
 from secateur.data import as_samples
-from secateur.images import ImageDataset, open_splits
+from secateur.data.images import ImageDataset, open_splits
 from secateur.storage import lineage_of
-from secateur.train import Training, evaluate, fit
+from secateur.tasks.classification.predictions import evaluate
+from secateur.train import Training, fit
 
 SIZES = {
     "small": ("cifar:resnet32", "cifar10", 512),

@@ -2,7 +2,7 @@
 
 import secateur
 from secateur.data import as_samples
-from secateur.images import ImageDataset, open_splits
+from secateur.data.images import ImageDataset, open_splits
 from secateur.storage import lineage_of
 
 SPECS = {

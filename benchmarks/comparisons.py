@@ -3,7 +3,7 @@
 import json
 
 from secateur.data import as_samples
-from secateur.images import ImageDataset
+from secateur.data.images import ImageDataset
 
 HIDDEN_LAYERS = ("classifier.0", "classifier.2")
 """Of the VGGs. They stay whole at a global rate, because the published rates count convolutions' channels."""

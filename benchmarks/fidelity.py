@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torchvision.ops import box_convert, box_iou
 
 import secateur
-from secateur.images import ImageDataset, Preprocessing, open_splits
+from secateur.data.images import ImageDataset, Preprocessing, open_splits
 
 MODELS = ["microsoft/resnet-50", "facebook/detr-resnet-50", "facebook/dinov2-small"]
 # DETR's own 800 pixels would cost thirteen times as much.

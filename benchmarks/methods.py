@@ -20,7 +20,7 @@ from comparisons import markdown, results_table, splits_for, widths_table, write
 import secateur
 from secateur import storage
 from secateur.api.training import train
-from secateur.images import open_splits
+from secateur.data.images import open_splits
 from secateur.methods import METHODS, Adaptive, Cluster, Slimming
 
 HELD_OUT, TRAINING, VALIDATION, VGG_EPOCHS = 5000, 4000, 1000, 12

@@ -15,10 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from secateur.data import tensors_in
-from secateur.graph import Cut, apply_cut
+from secateur.graph.copies import copy_of, named_tensors
 from secateur.graph.record import record
 from secateur.graph.replay import Program, Run
-from secateur.graph.surgery import copy_of, named_tensors
+from secateur.graph.slicing import slice_tensors
 
 TOLERANCE = 2e-3
 LAYERS = nn.modules.conv._ConvNd | nn.Linear
@@ -75,28 +75,28 @@ def zeroing_error(model, graph, batch, seed=0):
     """
     mixed = {
         group
-        for route in graph.routes
-        for reader in route.readers
-        if not any(layer.op == reader.op and layer.direct for layer in route.layers)
-        for group in graph.groups_on(reader.units)
+        for path in graph.paths
+        for consumer in path.consumers
+        if not any(layer.op == consumer.op and layer.direct for layer in path.layers)
+        for group in graph.groups_on(consumer.units)
     }
     plan = random_plan([group for group in graph.groups if group not in mixed], seed)
     stays, zeroed = graph.survivors(plan), copy_of(model)
     weights = named_tensors(zeroed)
-    for layer in (layer for route in graph.routes for layer in route.layers):
+    for layer in (layer for path in graph.paths for layer in path.layers):
         if layer.direct and not layer.depthwise:
             lost = torch.from_numpy(~stays[layer.inputs]).view(layer.groups, -1)
             blocks = weights[layer.weight].detach().unflatten(0, (layer.groups, -1))
             (blocks if layer.transposed else blocks.transpose(1, 2))[lost] = 0
-    return _error_of_cut(zeroed, model, graph.cut(plan), graph, batch)
+    return _error_of_cut(zeroed, model, graph.slices(plan), graph, batch)
 
 
 def shuffling_error(model, graph, batch, seed=0):
     """Channels that the graph calls interchangeable can trade places. This holds across norms too."""
     chance, swap = np.random.default_rng(seed), np.arange(len(graph.owners))
     for group in graph.groups:
-        for cell in np.unique(group.cells):
-            units = group.units[group.cells == cell]
+        for partition in np.unique(group.partitions):
+            units = group.units[group.partitions == partition]
             swap[units] = chance.permutation(units)
 
     def order(axis):
@@ -110,7 +110,7 @@ def shuffling_error(model, graph, batch, seed=0):
         name: {dim: order(axis) for dim, axis in enumerate(axes) if axis is not None}
         for name, axes in graph.tensors.items()
     }
-    return _error_of_cut(model, model, Cut(tensors), graph, batch)
+    return _error_of_cut(model, model, tensors, graph, batch)
 
 
 def replay_error(model, batch):
@@ -134,7 +134,7 @@ def relative_error(expected, actual):
 
 def _error_of_cut(reference, model, cut, graph, batch):
     expected = _activations(reference, graph, batch)
-    actual = _activations(apply_cut(model, cut, share_uncut=True), graph, batch)
+    actual = _activations(slice_tensors(model, cut, share_uncut=True), graph, batch)
     errors = []
     for (name, full), (_, part) in zip(expected, actual, strict=True):
         if name:
@@ -145,7 +145,7 @@ def _error_of_cut(reference, model, cut, graph, batch):
                 or len(layer.weight) == 1
             ):
                 continue
-            if kept := cut.tensors.get(f"{name}.weight", {}).get(0):
+            if kept := cut.get(f"{name}.weight", {}).get(0):
                 full = full.index_select(1 - layer.weight.ndim, torch.tensor(kept))
         errors.append(relative_error(full, part))
     return max(errors)
@@ -160,8 +160,8 @@ def _activations(model, graph, batch):
         )
 
     hooks = [watch(name, x) for name, x in model.named_modules() if not name or isinstance(x, LAYERS)]
-    if graph.route.tape.dynamic:  # rounding must not change which boxes a detector keeps
-        assert not record(model, batch, script=graph.route.tape).failure
+    if graph.path.tape.dynamic:  # rounding must not change which boxes a detector keeps
+        assert not record(model, batch, script=graph.path.tape).failure
     else:
         with torch.no_grad():
             batch.map_inputs(torch.clone).run(copy_of(model, {id(x): x for x in model.parameters()}))

@@ -12,7 +12,7 @@ from recalibration import recalibrate
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from secateur.train import evaluate
+from secateur.tasks.classification.predictions import evaluate
 
 IMPORTANCES = {
     "magnitude": tp.importance.GroupMagnitudeImportance,

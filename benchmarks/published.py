@@ -17,7 +17,7 @@ from comparisons import HIDDEN_LAYERS, markdown, results_table, widths_table
 
 import secateur
 from secateur.data import as_samples
-from secateur.images import ImageDataset, Preprocessing, open_splits
+from secateur.data.images import ImageDataset, Preprocessing, open_splits
 from secateur.methods import FPGM, L1, Adaptive, Auto
 from secateur.report import charts
 from secateur.train import Checkpoints, Training, fit

@@ -9,7 +9,6 @@ timed by a loop that shares no code with Secateur. A second run keeps the files 
 import argparse
 import json
 import time
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -17,46 +16,50 @@ import numpy as np
 import onnxruntime
 from cases import calibration, open_case, unlabelled
 from comparisons import markdown, write
+from jobs import prepare, pruned_by
 from peer import Peer
 from recalibration import recalibrate
 
 import secateur
-from secateur.api.setup import prepare
+from secateur.allocate import cost
+from secateur.allocate.latency import latency_model
+from secateur.backends import OnnxModel, Stopwatch
 from secateur.budget import Budget
-from secateur.deploy import OnnxModel
-from secateur.engine import cost
-from secateur.goals import meet
-from secateur.goals.latency import latency_model
-from secateur.goals.size import size_target
-from secateur.goals.speed import search, sketch_timer
-from secateur.goals.stopwatch import Stopwatch
 from secateur.methods import Auto
-from secateur.train import Checkpoints, evaluate
+from secateur.search import search_for
+from secateur.search.size import size_target
+from secateur.search.speed import search_limit
+from secateur.tasks.classification.predictions import evaluate
+from secateur.transforms import RemoveBlocks
 
 RATIOS = (1.25, 1.5, 2.0)
 RIVALS = ("speedup", "keep_macs", "peer")
 
 
-class StudiedOnce(Auto):
-    study = cache(Auto.study)
-
-
 class Rivals:
     def __init__(self, model, train):
-        self.method, self.samples = StudiedOnce(), calibration(train)
-        self.job = prepare(model, unlabelled(train), self.method)
-        self.stopwatch, self.peer, self.setting = Stopwatch(self.job, None), Peer(model, self.samples), None
+        self.method, self.samples = Auto(), calibration(train)
+        self.job = job = prepare(model, unlabelled(train), self.method)
+        self.scores, self.stopwatch = self.method.score(job), Stopwatch(job.model, job.example, None)
+        self.peer, self.setting = Peer(model, self.samples), None
 
     def by_speedup(self, ratio):
-        pruned = meet(self.job, self.method, Budget("speedup", ratio)).pruned
-        return pruned.model, f"{len(pruned.blocks)} blocks removed"
+        search = search_for(self.job, self.method, Budget("speedup", ratio), None, self.stopwatch)
+        plan = search.choose(self.scores).plan
+        model, _ = self.method.recover(self.job, self.scores, plan)
+        return model, f"{len(plan[RemoveBlocks].names)} blocks removed"
 
     def by_keep_macs(self, ratio):
-        macs, prune = cost.macs(self.job.graph), self.method.study(self.job)
-        target = size_target(self.job, macs, macs.whole / 2, None)
-        speedup_at = sketch_timer(self.job, prune, target, self.stopwatch)
-        limit, _ = search(speedup_at, 0.15 * macs.whole, macs.whole, speedup_at(0.15 * macs.whole), ratio)
-        return prune(replace(target, limit=limit), Checkpoints()).model, ""
+        job, macs = self.job, cost.macs(self.job.graph)
+
+        def speedup_at(limit):
+            plan = self.method.allocate(job, self.scores, size_target(job, macs, limit, None))
+            return self.stopwatch(plan.apply(job.model), 1.5).after.speedup
+
+        limit, _ = search_limit(
+            speedup_at, 0.15 * macs.whole, macs.whole, speedup_at(0.15 * macs.whole), ratio
+        )
+        return pruned_by(self.method, job, size_target(job, macs, limit, None), self.scores).model, ""
 
     def by_peer(self, ratio):
         multiple = latency_model(self.stopwatch.runtime).multiple
@@ -65,7 +68,7 @@ class Rivals:
         def speedup_at(kept):
             return self.stopwatch(self.peer.cut(self.setting, 1 - kept, multiple), 1.5).after.speedup
 
-        kept, _ = search(speedup_at, 0.2, 1, speedup_at(0.2), ratio)
+        kept, _ = search_limit(speedup_at, 0.2, 1, speedup_at(0.2), ratio)
         model = self.peer.cut(self.setting, 1 - kept, multiple)
         recalibrate(model, self.samples)
         return model, str(self.setting)

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
 from secateur.data import as_samples
-from secateur.images import ImageDataset, open_splits
+from secateur.data.images import ImageDataset, open_splits
 from secateur.models import build
 from secateur.train import Training, fit
 

@@ -27,9 +27,9 @@ import torch
 
 import secateur
 from secateur import load, prune
+from secateur.allocate import cost
 from secateur.data import Batch, tensors_in
-from secateur.engine import cost
-from secateur.graph.surgery import copy_of
+from secateur.graph.copies import copy_of
 from secateur.methods import L1, Auto
 
 BUDGET = 0.7
@@ -73,9 +73,11 @@ def _check(spec, model, shapes, method, runtime, row):
     class Examined(method):
         """It lends its graph to the oracles, which saves tracing twice."""
 
+        name = method.name
+
         def check(self, job):
             row.update(_description(job.graph))
-            _require_right_graph(job.model, job.graph, job.data.example())
+            _require_right_graph(job.model, job.graph, job.splits.train.example())
 
     result = prune(model, [inputs(SAMPLES)], keep_macs=BUDGET, method=Examined(), epochs=0, runtime=runtime)
     with tempfile.TemporaryDirectory() as folder:
@@ -110,8 +112,8 @@ def _smallest_input(model, sizes):
 
 
 def _description(graph):
-    tape, macs = graph.route.tape, cost.macs(graph)
-    ops = [tape.ops[term.op] for term in graph.route.macs]
+    tape, macs = graph.path.tape, cost.macs(graph)
+    ops = [tape.ops[term.op] for term in graph.path.macs]
     attends = any(sum(tape.values[value].live for value in op.inputs) > 1 for op in ops)
     windows = sum(max(tape.values[op["weight"]].shape[2:]) > 1 for op in ops if "conv" in op.name)
     stuck = Counter()

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from secateur.deploy import race
+from secateur.backends.timing import benchmark
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -20,7 +20,7 @@ def _seed():
 
 @pytest.fixture(autouse=True)
 def _own_cache(monkeypatch, tmp_path_factory):
-    monkeypatch.setattr("secateur.goals.latency.user_cache_path", lambda _: tmp_path_factory.getbasetemp())
+    monkeypatch.setattr("secateur.allocate.latency.user_cache_path", lambda _: tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="session")
@@ -33,5 +33,7 @@ def shared_data():
 
 @pytest.fixture
 def brief_timing(monkeypatch):
-    monkeypatch.setattr("secateur.deploy.timing._TURN_SECONDS", 0.001)
-    monkeypatch.setattr("secateur.goals.stopwatch.race", lambda runners, *_, **__: race(runners, 0))
+    monkeypatch.setattr("secateur.backends.timing._TURN_SECONDS", 0.001)
+    monkeypatch.setattr(
+        "secateur.backends.runtime.benchmark", lambda runners, *_, **__: benchmark(runners, 0)
+    )

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from secateur.errors import BudgetError, SecateurError
 
 if TYPE_CHECKING:
-    from secateur import methods
+    from secateur import importance, methods, tasks
     from secateur.api.comparison import compare
     from secateur.api.inspection import inspect
     from secateur.api.models import build, export
     from secateur.api.pruning import prune
     from secateur.api.result import Result
     from secateur.api.sensitivity import sensitivity
-    from secateur.deploy import Runtime
+    from secateur.backends import Runtime
     from secateur.storage import load
     from secateur.train import Training
 
@@ -27,7 +27,7 @@ _HOMES = {
     "build": "api.models",
     "export": "api.models",
     "Result": "api.result",
-    "Runtime": "deploy",
+    "Runtime": "backends",
     "Training": "train",
     "load": "storage",
 }
@@ -41,19 +41,21 @@ __all__ = [
     "build",
     "compare",
     "export",
+    "importance",
     "inspect",
     "load",
     "methods",
     "prune",
     "sensitivity",
+    "tasks",
 ]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
-    if name == "methods":
-        return importlib.import_module("secateur.methods")
+    if name in ("importance", "methods", "tasks"):
+        return importlib.import_module(f"secateur.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'secateur' has no attribute {name!r}")
     return getattr(importlib.import_module(f"secateur.{_HOMES[name]}"), name)

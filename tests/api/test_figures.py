@@ -16,10 +16,10 @@ import secateur
 from secateur import SecateurError, Training
 from secateur.data import Splits, as_samples
 from secateur.methods import Rank
-from secateur.report.mistakes import classes_that_lost
-from secateur.train import Predictions
-from secateur.train.chance import label_fault
-from secateur.train.intervals import wilson_interval
+from secateur.tasks.classification.chance import label_fault
+from secateur.tasks.classification.mistakes import classes_that_lost
+from secateur.tasks.classification.predictions import Predictions
+from secateur.tasks.intervals import wilson_interval
 
 
 class Noisy(Dataset):

@@ -172,8 +172,9 @@ def test_compare(secateur, own, colours):
 
 @pytest.mark.parametrize("method", METHODS.values())
 def test_every_setting_can_be_written_as_a_flag(method):
-    assignments = [f"{name}={value}" for name, value in vars(method()).items()]
-    assert configured(method(), assignments, method.name) == method()
+    plain = {name: value for name, value in vars(method()).items() if name not in ("importance", "config")}
+    assignments = [f"{name}={value}" for name, value in plain.items()]
+    assert configured(method(), assignments, method.name).settings == method().settings
 
 
 @pytest.mark.parametrize(

@@ -122,5 +122,5 @@ def test_a_full_disk_spares_the_result_and_the_training(secateur, monkeypatch, c
 
 
 def test_a_second_run_into_the_same_folder_is_refused(secateur, commands):
-    with storage.resumable("a", {}):
+    with storage.resumable("a"):
         assert "another run" in secateur(*commands["auto"], "--out", "a").error

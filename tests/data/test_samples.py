@@ -24,7 +24,7 @@ class ByName(nn.Module):
         return batch["rgb"]
 
 
-class Rows:
+class RegressionData:
     """As a Hugging Face Dataset gives them: lists of numbers, beside columns that are not for the model."""
 
     def __len__(self):
@@ -81,7 +81,7 @@ LABELLED = {
     "plain object": lambda: type(
         "Plain", (), {"__len__": lambda _: 10, "__getitem__": lambda _, i: PAIRS[i]}
     )(),
-    "table of rows": Rows,
+    "table of rows": RegressionData,
     "loader with workers": lambda: DataLoader(PAIRS, batch_size=10, num_workers=1, persistent_workers=True),
     "pair of arrays": lambda: (X.numpy(), Y.numpy()),
     "fields that forward does not name": lambda: [{"id": -Y, "Image": X, "label": Y, "path": "a"}],

@@ -3,22 +3,21 @@
 import numpy as np
 import pytest
 import torch
+from jobs import prepare, pruned_by
 from torch import nn
 
 import secateur
-from secateur.api.setup import prepare
-from secateur.engine import cost
-from secateur.engine.allocation import Target
-from secateur.engine.blocks import find_blocks
-from secateur.engine.calibration import Calibration
-from secateur.engine.damage import damage_curves
-from secateur.engine.folding import fold, takeover
-from secateur.engine.repair import cut_and_repair
-from secateur.engine.statistics import gather
-from secateur.graph import apply_cut
-from secateur.graph.surgery import copy_of
+from secateur.allocate import Target, cost
+from secateur.calibration.batches import Calibration
+from secateur.calibration.curvature import collect_curvature
+from secateur.calibration.statistics import collect_statistics
+from secateur.graph.copies import copy_of
+from secateur.importance.damage import damage_curves, uncorrelated_terms
 from secateur.methods import Auto
-from secateur.train import Checkpoints
+from secateur.reconstruct import refit
+from secateur.reconstruct.compensation import compensate, merge_channels
+from secateur.transforms import Plan, RemoveBlocks
+from secateur.transforms.blocks import find_blocks
 
 
 def images(count=128):
@@ -54,7 +53,13 @@ def residual(*gains):
 
 def calibrated(model):
     job = prepare(model, images(), Auto(), device="cpu")
-    return job, Calibration(job.model, job.graph, job.data)
+    return job, Calibration(job.model, job.graph, job.splits.train)
+
+
+def refitted(calibration, selection, *others):
+    plan = Plan.keeping(calibration.graph, selection, *others)
+    refit(calibration, plan, model := plan.apply(calibration.original))
+    return model
 
 
 def test_scaled_copies_of_channels_go_without_harm():
@@ -68,31 +73,38 @@ def test_scaled_copies_of_channels_go_without_harm():
 
 def test_damage_curve_equals_the_measured_change_where_the_rest_is_linear():
     job, calibration = calibrated(two_layers())
-    (group,), inflows = job.graph.groups, gather(calibration, job.data, gradients=True)
-    (curve,) = damage_curves(calibration, calibrated(job.model)[0].data, inflows, [np.arange(12)])
+    (group,), (statistics, curvatures) = (
+        job.graph.groups,
+        collect_curvature(calibration, job.task, job.splits.train),
+    )
+    terms = uncorrelated_terms(job.graph, curvatures, [np.arange(12)])
+    (curve,) = damage_curves(calibration, job.task, calibrated(job.model)[0].splits.train, statistics, terms)
     for removed in (3, 9):
         plan, folded = {group: np.arange(removed, 12)}, copy_of(job.model)
-        fold(folded, job.graph, inflows, job.graph.survivors(plan))
-        assert curve[removed] == pytest.approx(
-            error(apply_cut(folded, job.graph.cut(plan)), job.model), rel=0.3
-        )
+        compensate(folded, job.graph, statistics, job.graph.survivors(plan))
+        assert curve[removed] == pytest.approx(error(job.graph.sliced(folded, plan), job.model), rel=0.3)
 
 
 def test_repair_beats_folding_which_beats_a_bare_cut():
     job, calibration = calibrated(residual(3, 3))
     plan, folded = {group: np.arange(5) for group in job.graph.groups}, copy_of(job.model)
-    fold(folded, job.graph, gather(calibration, job.data, gradients=False), job.graph.survivors(plan))
-    bare, folded = (error(apply_cut(model, job.graph.cut(plan)), job.model) for model in (job.model, folded))
-    assert error(cut_and_repair(calibration, plan), job.model) < 0.9 * folded < 0.9 * bare
+    compensate(
+        folded,
+        job.graph,
+        collect_statistics(calibration, job.splits.train),
+        job.graph.survivors(plan),
+    )
+    bare, folded = (error(job.graph.sliced(model, plan), job.model) for model in (job.model, folded))
+    assert error(refitted(calibration, plan), job.model) < 0.9 * folded < 0.9 * bare
 
 
 def test_a_kept_channel_takes_over_a_lost_one_that_is_read_alike():
     model = two_layers(3)
     model[2].weight.data[:, 2] = model[2].weight.data[:, 0]
     job, calibration = calibrated(model)
-    (inflow,) = gather(calibration, job.data, gradients=False).values()
-    inflow.spread = torch.eye(3)
-    extra = takeover(inflow, model[2].weight.detach(), torch.tensor([True, True, False]))
+    (stats,) = collect_statistics(calibration, job.splits.train).values()
+    stats.covariance = torch.eye(3)
+    extra = merge_channels(stats, model[2].weight.detach(), torch.tensor([True, True, False]))
     torch.testing.assert_close(extra, torch.tensor([[0, 0], [0, 0], [1.0, 0]]), atol=0.02, rtol=0)
 
 
@@ -107,9 +119,9 @@ def test_dead_channels_and_hardly_any_data_give_a_sound_model(count):
 
 def test_the_block_that_does_least_is_the_one_removed():
     job, _ = calibrated(residual(3, 0.01, 3))
-    blocks, macs = find_blocks(job.model, job.graph, job.data.example()), cost.macs(job.graph)
+    blocks, macs = find_blocks(job.model, job.graph, job.splits.train.example()), cost.macs(job.graph)
     assert [block.name for block in blocks] == ["2", "3", "4"]
-    pruned = Auto().study(job)(Target(job.graph, macs, 0.7 * macs.whole, 1, blocks), Checkpoints())
+    pruned = pruned_by(Auto(), job, Target(job.graph, macs, 0.7 * macs.whole, 1, blocks))
     assert pruned.blocks == ["3"]
     assert isinstance(pruned.model[3], nn.Identity)
     assert error(pruned.model, job.model) < 1e-3
@@ -119,8 +131,7 @@ def test_later_layers_make_up_for_a_removed_block():
     job, calibration = calibrated(residual(3, 3))
     bare = copy_of(job.model)
     bare[2] = nn.Identity()
-    blocks = find_blocks(job.model, job.graph, job.data.example())[:1]
-    assert error(cut_and_repair(calibration, {}, blocks=blocks), job.model) < 0.7 * error(bare, job.model)
+    assert error(refitted(calibration, {}, RemoveBlocks(["2"])), job.model) < 0.7 * error(bare, job.model)
 
 
 def test_a_block_that_its_parent_looks_into_stays():
@@ -129,7 +140,7 @@ def test_a_block_that_its_parent_looks_into_stays():
             return super().forward(x) * self[2].body[0].groups
 
     job, _ = calibrated(Nosy(*residual(1, 1)))
-    assert [block.name for block in find_blocks(job.model, job.graph, job.data.example())] == ["3"]
+    assert [block.name for block in find_blocks(job.model, job.graph, job.splits.train.example())] == ["3"]
 
 
 @pytest.mark.parametrize(("learning_rate", "helps"), [(1e-3, True), (10, False)])
@@ -161,7 +172,7 @@ def test_losing_a_gated_block_is_not_priced_as_losing_its_gate():
             return x + branch * self.gate(branch).sigmoid()
 
     job, _ = calibrated(nn.Sequential(nn.Conv2d(3, 8, 3), Gated(), nn.Conv2d(8, 4, 1)))
-    (block,) = find_blocks(job.model, job.graph, job.data.example())
+    (block,) = find_blocks(job.model, job.graph, job.splits.train.example())
     assert job.graph.groups[block.last_group].name == "1.body.0"
 
 
@@ -171,6 +182,6 @@ def test_samples_that_reach_a_layer_which_tracing_did_not_are_refused():
             return self[1 if x.shape[-1] == 8 else 2](self[0](x).relu())
 
     job, calibration = calibrated(BySize(nn.Conv2d(3, 8, 1), nn.Conv2d(8, 4, 1), nn.Conv2d(8, 4, 1)))
-    larger = prepare(job.model, torch.randn(128, 3, 9, 9), Auto(), device="cpu").data
+    larger = prepare(job.model, torch.randn(128, 3, 9, 9), Auto(), device="cpu").splits.train
     with pytest.raises(secateur.SecateurError, match=r"only some samples reach 2\.bias"):
         list(calibration.passes(larger))

@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 import torch
 from devices import MisplacedError, pretend_device
+from jobs import prepare
 from methods.nets import Mixed, chain, labelled, quick_methods, trained
 from torch import nn
 
 import secateur
-from secateur.api.setup import prepare
+from secateur.backends import Stopwatch
+from secateur.calibration.batches import samples_that_fit
 from secateur.cli import session
 from secateur.data import Batch
-from secateur.engine import calibration, damage
-from secateur.goals.stopwatch import Stopwatch
 from secateur.graph import trace
 from secateur.graph.record import record
 from secateur.graph.tape import execute
 from secateur.methods import Auto
+from secateur.report.charts import damage
 
 
 def prune_away(model, device, **options):
@@ -49,7 +50,7 @@ def test_callbacks_are_called_on_the_device_that_the_model_came_from(brief_timin
 
 
 def test_a_table_left_on_the_host_is_caught(monkeypatch):
-    monkeypatch.setattr(damage._Terms, "of", lambda inflow, *_: damage._Terms(torch.from_numpy(inflow.units)))
+    monkeypatch.setattr(damage.Terms, "of", lambda x, *_: damage.Terms(torch.from_numpy(x.stats.units)))
     with pretend_device() as device, pytest.raises(MisplacedError, match="index_add_ mixes"):
         prune_away(chain(8, 8), device)
 
@@ -75,7 +76,7 @@ def test_the_pretend_device_fails_where_cuda_does(mistake):
 def test_a_device_does_not_move_the_default_timing():
     with pretend_device() as device:
         job = prepare(chain(4), labelled(), Auto(), device=device)
-        assert Stopwatch(job, None)._runtime == secateur.Runtime("onnxruntime", "cpu")
+        assert Stopwatch(job.model, job.example, None)._runtime == secateur.Runtime("onnxruntime", "cpu")
 
 
 @pytest.mark.parametrize(("free", "samples"), [(300 << 20, 100), (80 << 30, 3072)])
@@ -85,7 +86,7 @@ def test_a_cuda_batch_follows_the_free_memory_and_all_that_backward_keeps(monkey
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 80 << 30))
     for name in ("memory_reserved", "memory_allocated"):
         monkeypatch.setattr(torch.cuda, name, lambda _: 0)
-    assert calibration.samples_that_fit(graph, torch.device("cuda")) == samples
+    assert samples_that_fit(graph, torch.device("cuda")) == samples
 
 
 def test_an_rnn_is_replayed_for_its_gradient_as_cudnn_needs(monkeypatch):
@@ -101,7 +102,7 @@ def test_an_rnn_is_replayed_for_its_gradient_as_cudnn_needs(monkeypatch):
     stem, modes = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 8)), set()
     model = Reader(stem, nn.LSTM(8, 4, 2, batch_first=True, dropout=0.5), nn.Linear(4, 2))
     monkeypatch.setattr("secateur.graph.replay.execute", as_cudnn)
-    Auto().study(prepare(model, torch.randn(256, 5, 3), Auto(), device="cpu"))
+    Auto().score(prepare(model, torch.randn(256, 5, 3), Auto(), device="cpu"))
     assert modes == {(True, 0)}
 
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from jobs import prepare
 from torch import nn
 
 import secateur
-from secateur.api.setup import prepare
-from secateur.engine.calibration import Calibration
-from secateur.engine.damage import damage_curves
-from secateur.engine.statistics import gather
+from secateur.calibration.batches import Calibration
+from secateur.calibration.curvature import collect_curvature
+from secateur.importance.damage import damage_curves, uncorrelated_terms
 from secateur.methods import Auto
 
 
@@ -34,13 +34,11 @@ def curves(*last, data=None, judged_on=None):
     layers = nn.Conv2d(3, 8, 3, bias=False), nn.ReLU(), nn.Conv2d(8, 6, 1, bias=False), nn.ELU()
     model = nn.Sequential(*layers, nn.Conv2d(6, 4, 1, bias=False), *last)
     job = prepare(model, images() if data is None else data, Auto(), device="cpu")
-    calibration = Calibration(job.model, job.graph, job.data)
-    inflows, orders = (
-        gather(calibration, job.data, gradients=True),
-        [np.arange(group.size) for group in job.graph.groups],
-    )
-    other = job.data if judged_on is None else prepare(model, judged_on, Auto(), device="cpu").data
-    return np.concatenate(damage_curves(calibration, other, inflows, orders))
+    calibration = Calibration(job.model, job.graph, job.splits.train)
+    statistics, curvatures = collect_curvature(calibration, job.task, job.splits.train)
+    terms = uncorrelated_terms(job.graph, curvatures, [np.arange(group.size) for group in job.graph.groups])
+    other = job if judged_on is None else prepare(model, judged_on, Auto(), device="cpu")
+    return np.concatenate(damage_curves(calibration, job.task, other.splits.train, statistics, terms))
 
 
 def decoded(x):

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from secateur.calibration.products import gram, moment, product
 from secateur.data import Batch
-from secateur.engine.patches import Patches
-from secateur.engine.products import gram, moment, product
-from secateur.engine.regression import Rows, _Solver, regress
-from secateur.engine.surgeon import Problem
 from secateur.graph.record import record
+from secateur.importance.obs import Problem
+from secateur.reconstruct.patches import Patches
+from secateur.reconstruct.regression import RegressionData, _Solver, regress
 
 
 @given(st.sampled_from([1, 2]), st.sampled_from([0, 1, 70, 2100]), st.sampled_from([1, 9, 300]))
@@ -46,7 +46,7 @@ def test_regression_finds_planted_weights_through_a_scale_and_a_shortcut(activat
     weights -= weights.mean(1, keepdim=True)
     goal = (activation or torch.clone)(base + slope * (x @ weights + 0.3))
     start = weights + 0.1 * torch.randn_like(weights)
-    found, shift = regress(Rows(x, goal, base, slope, 8000), start, activation, intercept=True)
+    found, shift = regress(RegressionData(x, goal, base, slope, 8000), start, activation, intercept=True)
     # Two steps solve a linear problem, but only approach the answer of one with an activation.
     before, after = ((x @ w + b - (x @ weights + 0.3)).norm() for w, b in [(start, 0), (found, shift)])
     assert after < (0.4 if activation else 0.05) * before
@@ -56,7 +56,7 @@ def test_regression_keeps_weights_that_held_out_rows_prefer():
     x, weights = torch.randn(1, 40, 8), torch.randn(1, 8, 2)
     goal = x @ weights
     goal[:, :30] += torch.randn(1, 30, 2)
-    rows = Rows(x, goal, torch.zeros_like(goal), torch.ones(1, 1, 2), 30)
+    rows = RegressionData(x, goal, torch.zeros_like(goal), torch.ones(1, 1, 2), 30)
     assert torch.equal(regress(rows, weights, None, intercept=False)[0], weights)
 
 

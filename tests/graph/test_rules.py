@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from networks import CASES
 
 import secateur
+from secateur.allocate import cost
 from secateur.data import Batch
-from secateur.engine import cost
-from secateur.graph import apply_cut, trace, verify
+from secateur.graph import trace, verify
 from secateur.graph.plain import plain_copy
 
 TORCH = secateur.Runtime("torch")
@@ -27,7 +27,7 @@ def assert_right(model, graph, batch):
     assert oracles.shuffling_error(model, graph, batch) < 1e-4
 
     plan = oracles.random_plan(graph.groups, seed=7)
-    cut, widths = apply_cut(model, graph.cut(plan)), np.array([len(kept) for kept in plan.values()], int)
+    cut, widths = graph.sliced(model, plan), np.array([len(kept) for kept in plan.values()], int)
     verify(graph, plan, cut, batch)
     assert cost.macs(graph)(widths) == pytest.approx(counted_macs(cut, batch))
     assert cost.macs(graph.after(plan)).whole == pytest.approx(counted_macs(cut, batch))

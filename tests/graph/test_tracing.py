@@ -15,7 +15,8 @@ from torch import nn
 import secateur
 from secateur import SecateurError
 from secateur.data import Batch, tensors_in
-from secateur.graph import Cut, apply_cut, trace, verify
+from secateur.graph import trace, verify
+from secateur.transforms import RemoveBlocks, SliceChannels
 
 
 def images(count=32):
@@ -91,15 +92,16 @@ def test_verify_refuses_a_model_that_was_cut_otherwise():
     graph = graph_of(model)
     (group,) = graph.groups
     with pytest.raises(SecateurError, match="goes wrong in conv2d"):
-        verify(graph, {group: [0, 1, 2]}, apply_cut(model, graph.cut({group: [0, 1]})), Batch((images(2),)))
+        verify(graph, {group: [0, 1, 2]}, graph.sliced(model, {group: [0, 1]}), Batch((images(2),)))
 
 
 @pytest.mark.parametrize(
-    "cut", [Cut({"nothing": {0: [0]}}), Cut({"a.bias": {0: [99]}}), Cut({}, ["nothing"])]
+    "cut",
+    [SliceChannels({"nothing": {0: [0]}}), SliceChannels({"a.bias": {0: [99]}}), RemoveBlocks(["nothing"])],
 )
 def test_a_plan_for_another_model_is_refused(cut):
     with pytest.raises(SecateurError, match="the plan"):
-        apply_cut(through(nn.ReLU()), cut)
+        cut.apply(through(nn.ReLU()))
 
 
 def test_an_ignored_layer_keeps_its_outputs():

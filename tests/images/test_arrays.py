@@ -6,8 +6,8 @@ import struct
 import numpy as np
 import pytest
 
+from secateur.data.images import from_arrays, open_splits
 from secateur.errors import SecateurError
-from secateur.images import from_arrays, open_splits
 
 GREY = np.array([0, 51, 255], np.uint8).repeat(30).reshape(3, 5, 6)
 RGB = np.stack([GREY] * 3, -1)

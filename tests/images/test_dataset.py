@@ -9,8 +9,8 @@ from timm.data import ImageNetInfo, create_transform
 from torch.utils.data import DataLoader
 from torchvision.models import ResNet50_Weights
 
+from secateur.data.images import ImageDataset, Preprocessing, dataset, from_arrays, mean_and_std, open_splits
 from secateur.errors import SecateurError
-from secateur.images import ImageDataset, Preprocessing, dataset, from_arrays, mean_and_std, open_splits
 
 TINY = Preprocessing((4, 4))
 TORCHVISION_NAMES = ResNet50_Weights.DEFAULT.meta["categories"]

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from secateur.data.images import Preprocessing, decoding, open_files
 from secateur.errors import SecateurError
-from secateur.images import Preprocessing, decoding, open_files
 
 ORANGE, GREY = (255, 102, 0), (102, 102, 102)
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8))

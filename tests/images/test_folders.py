@@ -1,8 +1,8 @@
 import pytest
 from torchvision.datasets import ImageFolder
 
+from secateur.data.images import open_files, open_splits
 from secateur.errors import SecateurError
-from secateur.images import open_files, open_splits
 
 LITTER = (".DS_Store", "cat/._a.png", "__MACOSX/cat/a.png", "cat/.ipynb_checkpoints/a.png", "cat/Thumbs.db")
 

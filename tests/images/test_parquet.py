@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from secateur.data.images import ImageDataset, Preprocessing, open_splits, parquet
 from secateur.errors import SecateurError
-from secateur.images import ImageDataset, Preprocessing, open_splits, parquet
 
 
 def png(grey):

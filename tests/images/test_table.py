@@ -1,7 +1,7 @@
 import pytest
 
+from secateur.data.images import open_splits
 from secateur.errors import SecateurError
-from secateur.images import open_splits
 
 
 @pytest.fixture

@@ -2,14 +2,13 @@
 
 import numpy as np
 import torch
+from jobs import prepare, pruned_by
 from torch import nn
 
-from secateur.api.setup import prepare
+from secateur.allocate import Target, cost
 from secateur.data import as_samples
-from secateur.engine import cost
-from secateur.engine.allocation import Target
 from secateur.methods import FPGM, L1, Adaptive, Cluster, Rank, Similarity, Slimming
-from secateur.train import Checkpoints, Training, fit
+from secateur.train import Training, fit
 
 
 def block(inputs, outputs, kernel=3, groups=1):
@@ -83,8 +82,8 @@ def job_and_target(model, data, method, channels, **options):
 def pruned_to(model, data, method, channels, **options):
     """The result with so many channels left, and the kept channels of each group."""
     job, target = job_and_target(model, data, method, channels, **options)
-    pruned = method.study(job)(target, Checkpoints())
-    return pruned, [np.asarray(pruned.plan[group]).tolist() for group in job.graph.groups]
+    pruned = pruned_by(method, job, target)
+    return pruned, [np.asarray(pruned.selection[group]).tolist() for group in job.graph.groups]
 
 
 def same_weights(first, second):

@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+from jobs import pruned_by
 
 from methods.nets import chain, job_and_target, labelled, pruned_to, same_weights
 from secateur import SecateurError
+from secateur.allocate import Target
 from secateur.cli.settings import configured
-from secateur.engine.allocation import Target
 from secateur.methods import Adaptive
-from secateur.train import Checkpoints
 from secateur.train.step import Stepper
 
 Published = partial(Adaptive, repair=False, compensation_steps=0)
@@ -63,11 +63,11 @@ def test_a_rejected_step_leaves_no_trace():
     starts = []
 
     class Watched(Adaptive):
-        def cut(self, job, stage, plan):
-            starts.append(copy.deepcopy(stage.model))
-            return super().cut(job, stage, plan)
+        def cut_further(self, job, cut, selection):
+            starts.append(copy.deepcopy(cut.model))
+            return super().cut_further(job, cut, selection)
 
-    pruned = Watched(**vars(method)).study(job)(target, Checkpoints())
+    pruned = pruned_by(Watched(**vars(method)), job, target)
     assert path(pruned) == [("0.0", 1, False), ("1.0", 1, True)]
     assert not torch.equal(script.seen[1][-1][-1].weight, model[-1][-1].weight)  # the trial did train
     assert same_weights(starts[-1], model)
@@ -143,11 +143,11 @@ def test_a_deeper_target_carries_on_and_ends_as_a_fresh_search_would(repair):
     job, loose = job_and_target(
         chain(8, 8), labelled(), method, 9, epochs=1, evaluate=lambda m: not calls.append(m)
     )
-    deep, shared = Target(job.graph, loose.cost, 6), method.study(job)
-    shared(loose, Checkpoints())
+    deep, shared = Target(job.graph, loose.cost, 6), method.score(job)
+    pruned_by(method, job, loose, shared)
     calls.clear()
-    carried_on, trials = shared(deep, Checkpoints()), len(calls)
-    fresh = method.study(job)(deep, Checkpoints())
+    carried_on, trials = pruned_by(method, job, deep, shared), len(calls)
+    fresh = pruned_by(method, job, deep)
     assert same_weights(carried_on.model, fresh.model)
     assert carried_on.notes["steps"] == fresh.notes["steps"]
     assert trials < len(calls) - trials
@@ -156,9 +156,9 @@ def test_a_deeper_target_carries_on_and_ends_as_a_fresh_search_would(repair):
 def test_another_rounding_starts_afresh():
     method = Adaptive(step=0.05, least_step=0.05, tolerance=1)
     job, plain = job_and_target(chain(12, 12), labelled(), method, 13, epochs=0)
-    prune = method.study(job)
-    prune(Target(job.graph, plain.cost, 13, 4, graded=True), Checkpoints())
-    steps = prune(Target(job.graph, plain.cost, 13, 4), Checkpoints()).notes["steps"]
+    scores = method.score(job)
+    method.allocate(job, scores, Target(job.graph, plain.cost, 13, 4, graded=True))
+    steps = method.allocate(job, scores, Target(job.graph, plain.cost, 13, 4)).notes["steps"]
     assert {step["width"] % 4 for step in steps} == {0}
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
+from jobs import pruned_by
 from torch import nn
 
 import secateur
@@ -41,8 +42,8 @@ def test_meets_the_budget_on_a_tangled_network(method, repair):
     model, (images, labels) = Mixed().eval(), labelled()
     before, method = copy.deepcopy(model), replace(method, repair=repair)
     job, target = job_and_target(model, (images, labels), method, 42, epochs=1)
-    pruned = method.study(job)(target, Checkpoints())
-    assert 41 <= sum(map(len, pruned.plan.values())) <= 42
+    pruned = pruned_by(method, job, target)
+    assert 41 <= sum(map(len, pruned.selection.values())) <= 42
     assert parameters(pruned.model) < parameters(model)
     assert pruned.model(images).isfinite().all()
     assert pruned.notes["training"]["steps"] == 1
@@ -107,7 +108,7 @@ def test_resumes_bit_for_bit(method, tmp_path):
 
         job, target = job_and_target(model, labelled(), method, 9, epochs=4, loss=loss)
         job = replace(job, checkpoints=Checkpoints(folder, every=0))
-        return method.study(job)(target, job.checkpoints / "target"), next(calls)
+        return pruned_by(method, job, target), next(calls)
 
     whole, needed = run(None)
     for fatal in (needed // 2 + 1, needed - 1):

@@ -12,7 +12,7 @@ from methods.nets import block, chain, head, labelled, same_weights
 from secateur import Runtime, SecateurError, Training, storage
 from secateur.api.training import train
 from secateur.data import as_samples
-from secateur.images import from_arrays
+from secateur.data.images import from_arrays
 from secateur.methods import L1, Similarity
 from secateur.train import fit
 
@@ -86,14 +86,16 @@ def test_sensitivity_can_retrain_and_use_your_own_score():
     assert layer["after"][-1] < layer["before"][-1] == 0
 
 
-def test_compare_studies_once_and_agrees_with_prune():
+def test_compare_scores_once_and_agrees_with_prune():
     model, (images, labels), studies = nn.Sequential(block(3, 16), head(16)), labelled(30, seed=1), []
     fit(model, as_samples(labelled(), model), Training(20, augment=False))
 
     class Counted(L1):
-        def study(self, job):
+        name = "l1"
+
+        def score(self, job):
             studies.append(job)
-            return super().study(job)
+            return super().score(job)
 
     methods = [Counted(), Similarity(sparse_epochs=1)]
     found = secateur.compare(model, labelled(), methods=methods, budgets=["25%", 0.5], test=(images, labels))

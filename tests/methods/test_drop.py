@@ -1,17 +1,24 @@
 import pytest
 import torch
+from jobs import prepare
 
 from methods.nets import chain, labelled, same_weights, trained
 from secateur import Runtime, SecateurError, prune
-from secateur.api.setup import prepare
+from secateur.backends import Stopwatch
 from secateur.budget import Budget
-from secateur.goals import meet
 from secateur.methods import L1, Adaptive
+from secateur.search import search_for
+
+
+def chosen(job, method, points):
+    stopwatch = Stopwatch(job.model, job.example, Runtime("torch"))
+    return search_for(job, method, Budget("max_drop", points), 1, stopwatch).choose(method.score(job))
 
 
 def search(model, data, method, points, **options):
-    job = prepare(model, data, method, least_val=1, device="cpu", **{"epochs": 0} | options)
-    return meet(job, method, Budget("max_drop", points), round_to=1, runtime=Runtime("torch"))
+    return chosen(
+        prepare(model, data, method, least_val=1, device="cpu", **{"epochs": 0} | options), method, points
+    )
 
 
 def width(model):
@@ -19,16 +26,16 @@ def width(model):
 
 
 def test_finds_the_smallest_model_within_the_drop():
-    outcome = search(chain(40), labelled(), L1(), 13.5, evaluate=width)
-    assert width(outcome.pruned.model) == 27
-    assert (outcome.notes["drop"], outcome.notes["drop_error"]) == (13, None)
+    choice = search(chain(40), labelled(), L1(), 13.5, evaluate=width)
+    assert width(choice.recovered[0]) == 27
+    assert (choice.notes["drop"], choice.notes["drop_error"]) == (13, None)
 
 
 def test_prunes_nothing_if_every_cut_loses_too_much():
     model = chain(8)
-    outcome = search(model, labelled(), L1(), 0.5, evaluate=width)
-    assert same_weights(outcome.pruned.model, model)
-    assert outcome.notes["drop"] == 0
+    choice = search(model, labelled(), L1(), 0.5, evaluate=width)
+    assert same_weights(choice.recovered[0], model)
+    assert choice.notes["drop"] == 0
 
 
 def test_points_are_not_taken_from_a_score_that_is_a_fraction():
@@ -37,13 +44,13 @@ def test_points_are_not_taken_from_a_score_that_is_a_fraction():
 
     with pytest.raises(SecateurError, match=r"gives 0\.8, so max_drop=1 would let it fall to 0"):
         search(chain(40), labelled(), L1(), 1, evaluate=share)
-    assert width(search(chain(40), labelled(), L1(), 0.27, evaluate=share).pruned.model) == 27
+    assert width(search(chain(40), labelled(), L1(), 0.27, evaluate=share).recovered[0]) == 27
 
 
 def test_the_drop_holds_with_a_margin_for_luck():
     model, (images, labels) = trained(chain(16)), labelled(60, seed=1)
-    notes = (outcome := search(model, labelled(), L1(), 40, val=(images, labels))).notes
-    before, after = (m(images).argmax(1) == labels for m in (model, outcome.pruned.model))
+    notes = (choice := search(model, labelled(), L1(), 40, val=(images, labels))).notes
+    before, after = (m(images).argmax(1) == labels for m in (model, choice.recovered[0]))
     assert notes["drop"] == pytest.approx(100 * int(before.sum() - after.sum()) / 60)
     assert notes["drop"] + 1.6 * notes["drop_error"] < notes["drop_bound"] <= 40
     lucky = [
@@ -89,7 +96,7 @@ def test_one_class_alone_cannot_show_a_loss():
 def test_never_trains_on_the_images_that_judge_it():
     images, labels = labelled(40)
     job = prepare(chain(8), (images, labels), L1(), least_val=1)
-    images[job.val.indices] += 1e3
+    images[job.splits.val.indices] += 1e3
     largest = []
 
     def loss(output, target):
@@ -98,16 +105,17 @@ def test_never_trains_on_the_images_that_judge_it():
     model = chain(8)
     job = prepare(model, (images, labels), L1(), least_val=1, epochs=1, loss=loss)
     job.model.register_forward_pre_hook(lambda m, args: largest.append((m.training, float(args[0].max()))))
-    meet(job, L1(), Budget("max_drop", 100), round_to=1, runtime=Runtime("torch"))
+    chosen(job, L1(), 100)
     assert {training for training, _ in largest} == {False, True}
     assert {training for training, value in largest if value > 900} == {False}
 
 
 def test_adaptive_is_judged_on_images_that_did_not_steer_it():
     method = Adaptive(step=0.5, compensation_steps=0)
-    outcome = search(chain(8), labelled(), method, 100, val=labelled(31, seed=1))
-    assert outcome.notes["validation_samples"] == 16
-    assert outcome.pruned.notes["caveat"].startswith("15 validation samples")
+    options = {"val": labelled(63, seed=1), "epochs": 0, "runtime": Runtime("torch")}
+    report = prune(trained(chain(8)), labelled(), method=method, max_drop=100, **options).report
+    assert report["budget"]["validation_samples"] == 32
+    assert report["method"]["notes"]["caveat"].startswith("31 validation samples")
 
 
 def test_resumes_without_repeating_trials(tmp_path):
@@ -125,7 +133,7 @@ def test_resumes_without_repeating_trials(tmp_path):
     resumed = search(model, labelled(), L1(), 20, **options)
     whole = search(model, labelled(), L1(), 20, epochs=1, evaluate=width)
     assert len(calls) == 6 + 1 + 3  # then the baseline again, and the last three of seven trials
-    assert same_weights(resumed.pruned.model, whole.pruned.model)
+    assert same_weights(resumed.recovered[0], whole.recovered[0])
     assert resumed.notes == whole.notes
 
 

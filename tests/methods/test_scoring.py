@@ -7,11 +7,9 @@ import torch
 from torch import nn
 
 from methods.nets import Mixed, chain, job_and_target, labelled
-from secateur.engine import trials
-from secateur.graph import apply_cut
+from secateur.graph import trials
 from secateur.graph.replay import Run
 from secateur.methods import L1
-from secateur.methods.scoring import Scorer
 
 
 class Branching(nn.Sequential):
@@ -27,7 +25,7 @@ def job_of(model, count=150):
 
 def narrowed(job, index):
     group = job.graph.groups[index]
-    return apply_cut(job.model, job.graph.cut({group: group.best(-group.units, group.widths()[1])}))
+    return job.graph.sliced(job.model, {group: group.best(-group.units, group.widths()[1])})
 
 
 @pytest.fixture
@@ -44,7 +42,7 @@ def test_outputs_are_those_of_the_model_in_any_order_of_cuts(room, monkeypatch):
     monkeypatch.setattr(trials, "CACHED_BYTES", room)
     data = labelled(40)
     job, _ = job_and_target(Mixed().eval(), labelled(seed=7), L1(), 4, val=data)
-    cached, parent = trials.Trials(job.val, 16), job.model
+    cached, parent = trials.Trials(job.splits.val, 16), job.model
     for turn, index in enumerate((3, 3, 5, 1, 4, 0, 5, 2, 4)):
         model = narrowed(job, index)
         outputs = torch.cat([output for (output,), _ in cached.outputs(model, parent)])
@@ -60,13 +58,13 @@ def test_scores_are_accuracies(kind):
         if kind is nn.Sequential
         else job_and_target(model, labelled(), L1(), 4, val=labelled(9, seed=1))[0]
     )
-    scorer, cut = Scorer(job, hardest_for=job.model), narrowed(job, 1)
-    assert scorer(cut, scorer(job.model)).score == job.score(cut)
+    scorer, cut = job.task.scorer(job.splits.val, job.model, job.model), narrowed(job, 1)
+    assert scorer(cut, scorer(job.model)).score == job.task.score(cut, job.splits.val)
 
 
 def test_the_layers_before_the_cut_run_once(operators):
     job = job_of(chain(8, 8, 8), 20)
-    scorer = Scorer(job, hardest_for=job.model)
+    scorer = job.task.scorer(job.splits.val, job.model, job.model)
     whole = scorer(job.model)
     scorer(narrowed(job, 2), whole)
     operators.clear()
@@ -76,22 +74,28 @@ def test_the_layers_before_the_cut_run_once(operators):
 
 def test_scoring_ends_once_a_rejection_is_certain(operators):
     job = job_of(chain(8), 1024)
-    scorer, cut = Scorer(job, hardest_for=job.model), narrowed(job, 0)
+    scorer, cut = job.task.scorer(job.splits.val, job.model, job.model), narrowed(job, 0)
     whole = scorer(job.model)
     operators.clear()
     early, batches = scorer(cut, whole, 0.1), operators.count("conv2d")
     assert batches == 4
-    assert job.score(cut) <= early.score < 99.9
-    assert scorer(cut, whole, 100 - job.score(cut)).score == job.score(cut)
+    assert job.task.score(cut, job.splits.val) <= early.score < 99.9
+    assert scorer(cut, whole, 100 - job.task.score(cut, job.splits.val)).score == job.task.score(
+        cut, job.splits.val
+    )
 
 
 def test_only_a_collapsed_model_is_estimated_from_fewer_samples(operators):
     job = job_of(chain(8), 1024)
-    scorer, mild, ruined = Scorer(job), narrowed(job, 0), copy.deepcopy(job.model)
+    scorer, mild, ruined = (
+        job.task.scorer(job.splits.val, job.model),
+        narrowed(job, 0),
+        copy.deepcopy(job.model),
+    )
     whole = scorer(job.model)
     for tensor in ruined[-1][-1].parameters():
         tensor.data.neg_()
-    assert scorer.estimate(mild, whole) == job.score(mild) > 50
+    assert scorer.estimate(mild, whole) == job.task.score(mild, job.splits.val) > 50
     operators.clear()
-    assert scorer.estimate(ruined, whole) == job.score(ruined) == 0
+    assert scorer.estimate(ruined, whole) == job.task.score(ruined, job.splits.val) == 0
     assert operators.count("linear") == 2

@@ -5,20 +5,20 @@ import copy
 import numpy as np
 import pytest
 import torch
+from jobs import pruned_by
 from torch import nn
 
 import secateur
 from methods.nets import Mixed, block, chain, head, job_and_target, labelled, pruned_to
 from secateur import BudgetError, Training
-from secateur.engine.allocation import Target
-from secateur.engine.calibration import Calibration
-from secateur.engine.clustering import kernel_distances, order_distances, strongest_of_each_clique
-from secateur.engine.filters import filters, l1_norms
-from secateur.engine.maps import ranks_and_energies
-from secateur.engine.norms import given_batch_norm, normalisable
+from secateur.allocate import Target
+from secateur.calibration.batches import Calibration
 from secateur.graph import Group
+from secateur.importance.clustering import kernel_distances, order_distances, strongest_of_each_clique
+from secateur.importance.feature_maps import ranks_and_energies
+from secateur.importance.filters import filters, l1_norms
 from secateur.methods import FPGM, L1, Cluster, Rank, Similarity, Slimming
-from secateur.train import Checkpoints
+from secateur.train.norms import given_batch_norm, normalisable
 
 
 def put(tensor, values):
@@ -43,8 +43,8 @@ def test_l1_cuts_each_layer_at_the_same_rate():
 
 def test_default_rounding_lets_narrow_layers_follow_a_light_rate():
     job, plain = job_and_target(chain(16, 16, 32), labelled(), L1(), 48)
-    pruned = L1().study(job)(Target(job.graph, plain.cost, 48, 16, graded=True), Checkpoints())
-    assert list(map(len, pruned.plan.values())) == [12, 12, 24]
+    pruned = pruned_by(L1(), job, Target(job.graph, plain.cost, 48, 16, graded=True))
+    assert list(map(len, pruned.selection.values())) == [12, 12, 24]
 
 
 def test_a_residual_stream_is_scored_by_all_its_producers():
@@ -138,7 +138,7 @@ def test_a_given_batch_norm_changes_nothing_and_folds_back_exactly(bias):
         model.up.bias = model.classifier[0].bias = None
     job, _ = job_and_target(model, labelled(), L1(), 40)
     twin = copy.deepcopy(model)
-    with given_batch_norm(twin, normalisable(twin, job.graph), job.data.example(32)) as given:
+    with given_batch_norm(twin, normalisable(twin, job.graph), job.splits.train.example(32)) as given:
         assert len(given) == 8
         torch.testing.assert_close(twin(images), model(images))
         for name, tensor in twin.named_parameters():
@@ -235,7 +235,7 @@ def test_rank_measures_maps_of_known_rank_and_removes_the_lowest():
     maps = [x * torch.randn(8, 6, n) @ torch.randn(8, n, 6) for n, x in zip(ranks, loudness, strict=True)]
     model, images = passing_through(4, nn.Conv2d(4, 2, 1)), torch.stack(maps, 1)
     job, _ = job_and_target(model, images, Rank(), 2)
-    assert ranks_and_energies(Calibration(job.model, job.graph, job.data))[0][1:].tolist() == ranks
+    assert ranks_and_energies(Calibration(job.model, job.graph, job.splits.train))[0][1:].tolist() == ranks
     assert pruned_to(model, images, Rank(), 2)[1] == [[0, 2]]
 
 

@@ -9,7 +9,7 @@ import secateur
 from secateur import storage
 from secateur.api.head import head_for
 from secateur.api.training import train
-from secateur.images import Preprocessing, from_arrays
+from secateur.data.images import Preprocessing, from_arrays
 from secateur.train import Training
 
 NAMES = ["blue", "green", "red", "yellow"]

@@ -8,8 +8,8 @@ import torch
 import torchvision
 from torch.utils.data import default_collate
 
+from secateur.data.images import ImageDataset, Preprocessing, open_splits
 from secateur.errors import SecateurError
-from secateur.images import ImageDataset, Preprocessing, open_splits
 from secateur.models import Origin, build, rebuild
 from secateur.models.from_timm import Timm
 from secateur.models.transforms import first_matching

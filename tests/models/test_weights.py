@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from secateur.errors import SecateurError
-from secateur.models.weights import fill, read_weights
+from secateur.models import read_weights
+from secateur.models.weights import fill
 
 
 def load_weights(model, path):

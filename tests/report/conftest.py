@@ -7,7 +7,7 @@ from PIL import Image
 from torch import nn
 
 import secateur
-from secateur.images import ImageDataset, Preprocessing, open_splits
+from secateur.data.images import ImageDataset, Preprocessing, open_splits
 from secateur.models import Origin
 from secateur.storage import Lineage, set_lineage
 

@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 import secateur
+from secateur import wording
 from secateur.methods import Adaptive, Slimming
-from secateur.report import pages, wording
+from secateur.report import pages
 
 
 class Page(HTMLParser):

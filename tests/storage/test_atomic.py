@@ -4,11 +4,12 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
 from secateur.errors import SecateurError
-from secateur.storage import atomic, check_writable, resumable, write_file, write_folder
+from secateur.storage import atomic, check_writable, claim, resumable, write_file, write_folder
 
 OLD, NEW = {"a": "old", "b": "old"}, {"a": "new", "c": "new"}
 
@@ -134,8 +135,15 @@ def test_other_ranks_write_nothing(out, monkeypatch):
     assert not list(out.parent.iterdir())
 
 
+@contextmanager
+def running(out, settings):
+    with resumable(out) as folder:
+        claim(folder, settings)
+        yield folder
+
+
 def interrupted(out, settings, files):
-    with pytest.raises(KeyboardInterrupt), resumable(out, settings) as folder:  # noqa: PT012
+    with pytest.raises(KeyboardInterrupt), running(out, settings) as folder:  # noqa: PT012
         for name in files:
             (folder / name).touch()
         raise KeyboardInterrupt
@@ -146,10 +154,10 @@ def test_a_run_resumes_only_with_its_own_settings(out):
     interrupted(out, settings, ["checkpoint"])
     with (
         pytest.raises(SecateurError, match=r"\(epochs was 3, now 4\)"),
-        resumable(out, settings | {"epochs": 4}),
+        running(out, settings | {"epochs": 4}),
     ):
         pass
-    with resumable(out, settings) as folder:
+    with running(out, settings) as folder:
         assert (folder / "checkpoint").exists()
     assert not list(out.parent.iterdir())
 
@@ -160,8 +168,8 @@ def test_a_run_without_checkpoints_leaves_nothing(out):
 
 
 def test_a_second_run_is_locked_out(out):
-    with resumable(out, {}) as folder:
-        with pytest.raises(SecateurError, match="another run"), resumable(out, {}):
+    with running(out, {}) as folder:
+        with pytest.raises(SecateurError, match="another run"), running(out, {}):
             pass
         assert folder.is_dir()
 
@@ -170,6 +178,6 @@ def test_a_folder_of_the_users_is_not_taken_for_a_run(out):
     folder = out.with_suffix(".partial")
     folder.mkdir()
     (folder / "notes").write_text("mine")
-    with pytest.raises(SecateurError, match="not a Secateur run"), resumable(out, {}):
+    with pytest.raises(SecateurError, match="not a Secateur run"), running(out, {}):
         pass
     assert content(folder) == {"notes": "mine"}

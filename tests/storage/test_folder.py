@@ -8,29 +8,18 @@ import torch
 from torch import nn
 
 from secateur.errors import SecateurError
-from secateur.graph.surgery import Cut, apply_cut, named_tensors
+from secateur.graph.copies import named_tensors
 from secateur.models import Origin
 from secateur.storage import Lineage, lineage_of, load, save, set_lineage
 from secateur.storage.folder import MAX_PLAN_BYTES
+from secateur.transforms import Plan, RemoveBlocks, SliceChannels
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1"
-CUTS = [
-    Cut(
-        {
-            "stem.weight": {0: [0, 1, 3, 4, 5, 6]},
-            "scale": {0: [0, 1, 3, 4, 5, 6]},
-            "grouped.weight": {1: [[0, 1, 3], [0, 1, 2]]},
-        }
-    ),
-    Cut(
-        {
-            "stem.weight": {0: [0, 2, 4, 5]},
-            "scale": {0: [0, 2, 4, 5]},
-            "grouped.weight": {1: [[0, 2], [1, 2]]},
-        },
-        ["block"],
-    ),
-]
+FIRST, SECOND = (
+    SliceChannels({"stem.weight": {0: kept}, "scale": {0: kept}, "grouped.weight": {1: by_group}})
+    for kept, by_group in [([0, 1, 3, 4, 5, 6], [[0, 1, 3], [0, 1, 2]]), ([0, 2, 4, 5], [[0, 2], [1, 2]])]
+)
+PLANS = [Plan([FIRST]), Plan([SECOND, RemoveBlocks(["block"])])]
 
 
 class Net(nn.Module):
@@ -54,10 +43,10 @@ class Net(nn.Module):
 @pytest.fixture
 def pruned():
     model = Net()
-    for cut in CUTS:
-        model = apply_cut(model, cut)
+    for plan in PLANS:
+        model = plan.apply(model)
     model(torch.randn(2, 3, 4, 4))
-    set_lineage(model, Lineage(None, CUTS))
+    set_lineage(model, Lineage(None, PLANS))
     return model.eval()
 
 
@@ -80,7 +69,7 @@ def test_round_trip(pruned, tmp_path, dtype):
     torch.testing.assert_close(named_tensors(loaded), named_tensors(pruned), rtol=0, atol=0)
     assert loaded.head.weight is loaded.mix.weight
     assert not loaded.training
-    assert lineage_of(loaded) == Lineage(None, CUTS)
+    assert lineage_of(loaded) == Lineage(None, PLANS)
     torch.testing.assert_close(named_tensors(fresh), untouched, rtol=0, atol=0)
     assert fresh.training
     assert lineage_of(fresh) == Lineage()
@@ -109,7 +98,7 @@ def test_the_lineage_pickles_without_secateur():
 
 def test_code_that_the_folder_names_is_not_run(pruned, tmp_path):
     (tmp_path / "net.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
-    set_lineage(pruned, Lineage(Origin(f"{tmp_path}/net.py:make"), CUTS))
+    set_lineage(pruned, Lineage(Origin(f"{tmp_path}/net.py:make"), PLANS))
     save(pruned, tmp_path / "out")
     with pytest.raises(SecateurError, match="never run"):
         load(tmp_path / "out")

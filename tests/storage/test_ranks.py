@@ -4,12 +4,13 @@ import torch.multiprocessing
 
 from secateur.distributed import leave
 from secateur.errors import SecateurError
-from secateur.storage import check_writable, resumable, write_folder
+from secateur.storage import check_writable, claim, resumable, write_folder
 
 
 def take_part(rank, root):
     dist.init_process_group("gloo", init_method=(root / "store").as_uri(), rank=rank, world_size=2)
-    with resumable(root / "out", {"seed": 0}) as folder:
+    with resumable(root / "out") as folder:
+        claim(folder, {"seed": 0})
         assert folder.is_dir()
         dist.barrier()
         write_folder(root / "out", {"writer": str(rank)})

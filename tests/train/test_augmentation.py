@@ -7,8 +7,9 @@ from torch.utils.data import Dataset
 from train import toy
 
 from secateur.data import as_samples
+from secateur.tasks import Classification
 from secateur.train import Training
-from secateur.train.augmentation import Augmentation, crop_and_flip, distorted, mixed
+from secateur.train.augmentation import Augmentation, crop_and_flip, distorted
 
 IMAGES, LABELS = toy.tinted(6)
 
@@ -34,12 +35,15 @@ class OwnDataset(Dataset):
         (torch.zeros(10_000, 3, 2, 2), {}, True, Augmentation(crop=True, flip=True)),
         (IMAGES.flatten(2), {}, True, Augmentation()),
         (OwnDataset(), {}, False, Augmentation()),
-        (OwnDataset(), {"mix": True}, True, Augmentation(flip=True, mix=True, distort=True)),
+        (OwnDataset(), {}, True, Augmentation(flip=True, distort=True)),
     ],
 )
 def test_only_what_is_safe_is_chosen(data, changes, distilling, expected):
     samples = as_samples(data, toy.network())
-    assert Augmentation.choose(samples, Training(**changes), teacher_suffices=distilling) == expected
+    assert (
+        Augmentation.choose(samples, Training(**changes), Classification(), teacher_suffices=distilling)
+        == expected
+    )
 
 
 @pytest.mark.parametrize("flip", [False, True])
@@ -75,11 +79,3 @@ def test_half_of_a_batch_is_distorted_whatever_its_units(unit):
 
 def test_a_lone_image_can_be_distorted():
     assert distorted(IMAGES[:1], flip=True).shape == IMAGES[:1].shape
-
-
-def test_mixing_blends_some_images_and_pastes_into_others():
-    results = mixed((torch.arange(200) % 2).float().view(-1, 1, 1, 1).expand(-1, 1, 16, 16))[::2].flatten(1)
-    blended = results.amin(1) == results.amax(1)
-    assert 30 < blended.sum() < 70
-    assert results[~blended].unique().tolist() == [0, 1]
-    assert results.mean().item() == pytest.approx(0.25, abs=0.05)

@@ -6,10 +6,12 @@ from torch import nn
 from train import toy
 
 from secateur.data import as_samples
-from secateur.graph import Cut, apply_cut, trace
+from secateur.graph import trace
+from secateur.tasks import Classification
 from secateur.train import Teacher, Training, fit
 from secateur.train.distillation import distance
 from secateur.train.muon import Muon, orthogonalised
+from secateur.transforms import RemoveBlocks
 
 
 class Block(nn.Sequential):
@@ -31,7 +33,7 @@ def cut_stream(model, kept):
     samples = as_samples(toy.tinted()[0], model)
     graph = trace(model, samples.example())
     plan = {graph.groups[0]: kept}
-    return apply_cut(model, graph.cut(plan)), Teacher.of(model, graph, plan), samples
+    return graph.sliced(model, plan), Teacher.of(model, graph, plan), samples
 
 
 def first_loss(student, teacher, samples):
@@ -47,8 +49,8 @@ def test_streams_are_matched_and_hidden_maps_are_left_free():
 
 def test_each_kept_channel_is_held_to_its_own_original():
     model = network()
-    for reader in model[1][0], model[2][0], model[-1]:
-        reader.weight.data[:, [0, 2, 3, 6]] = 0
+    for consumer in model[1][0], model[2][0], model[-1]:
+        consumer.weight.data[:, [0, 2, 3, 6]] = 0
     student, teacher, samples = cut_stream(model, [1, 4, 5, 7])
     assert first_loss(copy.deepcopy(student), teacher, samples) < 1e-6
     student[2].register_forward_hook(lambda _, __, y: y.flip(3))  # pooling hides this from the output
@@ -58,7 +60,7 @@ def test_each_kept_channel_is_held_to_its_own_original():
 @pytest.mark.parametrize("removed", [[], ["1"]])
 def test_few_images_mend_the_body_and_leave_the_head(removed):
     student, teacher, samples = cut_stream(network(), [1, 2, 4, 5, 7])
-    student = apply_cut(student, Cut(blocks=removed))
+    student = RemoveBlocks(removed).apply(student)
     head = copy.deepcopy(student[-1].state_dict())
     losses = fit(student, samples, Training(20), teacher=teacher).losses
     assert losses[-1] < 0.9 * losses[0]
@@ -76,9 +78,12 @@ def test_few_images_mend_the_body_and_leave_the_head(removed):
 )
 def test_where_maps_are_not_enough_the_last_layer_learns_from_the_outputs(model):
     student, teacher, samples = cut_stream(model, [1, 2, 4, 5, 7])
-    before, head = distance(student, model, samples), copy.deepcopy(student[-1].state_dict())
+    before, head = (
+        distance(Classification(), student, model, samples),
+        copy.deepcopy(student[-1].state_dict()),
+    )
     fit(student, samples, Training(40), teacher=teacher)
-    assert distance(student, model, samples) < 0.9 * before
+    assert distance(Classification(), student, model, samples) < 0.9 * before
     assert not toy.same_weights(head, student[-1].state_dict())
 
 

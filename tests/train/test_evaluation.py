@@ -8,7 +8,7 @@ from train import toy
 
 from secateur.data import as_samples
 from secateur.errors import SecateurError
-from secateur.train import evaluate, paired_error, predict
+from secateur.tasks.classification.predictions import evaluate, predict
 
 
 def answering(answers, labels):
@@ -26,8 +26,8 @@ def test_accuracy_and_its_error_for_any_callable():
 def test_paired_error_counts_only_disagreements():
     answers = ([0, 0, 1, 1] * 500, [0, 1, 1, 1] * 500)
     first, second = (evaluate(nn.Identity(), answering(x, [0] * 2000)) for x in answers)
-    assert 0 < paired_error(first, first) < 0.1
-    assert paired_error(first, second) == pytest.approx(100 * scipy.stats.sem([0, 1, 0, 0] * 500), rel=0.01)
+    assert 0 < first.paired_error(first) < 0.1
+    assert first.paired_error(second) == pytest.approx(100 * scipy.stats.sem([0, 1, 0, 0] * 500), rel=0.01)
 
 
 def test_predictions_are_those_of_eval_mode_in_float32_and_modes_are_kept():

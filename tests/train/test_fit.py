@@ -12,10 +12,18 @@ from train import toy
 
 from secateur.data import as_samples
 from secateur.errors import SecateurError
-from secateur.train import Teacher, Training, evaluate, fit
+from secateur.tasks import Task
+from secateur.tasks.classification.predictions import evaluate
+from secateur.train import Teacher, Training, fit
 from secateur.train.step import Stepper
 
 QUICK = Training(12, batch_size=16, learning_rate=0.05)
+
+
+def with_loss(loss):
+    task = Task()
+    task.user_loss = loss
+    return task
 
 
 @pytest.mark.parametrize("norm", [nn.BatchNorm2d, nn.Identity])
@@ -70,7 +78,7 @@ def test_sparsity_pulls_each_scale_towards_zero_by_its_weight():
     model = toy.network()
     model[1].weight.data[::2] = -1
     settings = Training(steps=1, learning_rate=0.1, sparsity=0.5)
-    fit(model, toy.samples(), settings, loss=lambda output, _: 0 * output.sum())
+    fit(model, toy.samples(), settings, task=with_loss(lambda output, _: 0 * output.sum()))
     nesterov_first_step = 1.9 * 0.1 * 0.5
     torch.testing.assert_close(model[1].weight.data.abs(), torch.full([8], 1 - nesterov_first_step))
 
@@ -78,7 +86,7 @@ def test_sparsity_pulls_each_scale_towards_zero_by_its_weight():
 def test_convergence_is_told_from_progress():
     assert not fit(toy.network(), toy.samples(), Training(2, batch_size=16, from_scratch=True)).converged
     flat = Training(50, batch_size=16, until_converged=True)
-    history = fit(toy.network(), toy.samples(), flat, loss=lambda output, _: 0 * output.sum() + 1)
+    history = fit(toy.network(), toy.samples(), flat, task=with_loss(lambda output, _: 0 * output.sum() + 1))
     assert (history.converged, history.losses) == (True, [1, 1, 1])
 
 
@@ -145,7 +153,10 @@ def test_a_users_loss_sees_spatial_targets_in_register():
     model, masks = Dense(4), images[:, :2]
     settings = Training(20, batch_size=16, learning_rate=0.03)
     history = fit(
-        model, as_samples((images, masks), model), settings, loss=lambda y, t: F.mse_loss(y.mask, t)
+        model,
+        as_samples((images, masks), model),
+        settings,
+        task=with_loss(lambda y, t: F.mse_loss(y.mask, t)),
     )
     assert history.losses[-1] < 0.01
 
@@ -201,4 +212,4 @@ class NeedsTargets(Viewing):
 )
 def test_mistakes_are_named(model, data, changes, loss, message):
     with pytest.raises(SecateurError, match=message):
-        fit(model, as_samples(data, model), Training(**changes), loss=loss)
+        fit(model, as_samples(data, model), Training(**changes), task=loss and with_loss(loss))

@@ -12,7 +12,8 @@ from torch import nn
 
 from secateur.data import as_samples
 from secateur.distributed import leave
-from secateur.train import Checkpoints, Teacher, Training, evaluate, fit
+from secateur.tasks.classification.predictions import evaluate
+from secateur.train import Checkpoints, Teacher, Training, fit
 
 
 def network(width=8, dropout=0.0, norm=nn.BatchNorm2d):

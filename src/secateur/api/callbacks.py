@@ -1,5 +1,6 @@
 """The user's own `evaluate` and `loss`, called on the device that their model came from."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, SupportsFloat
@@ -10,12 +11,23 @@ from torch.utils._pytree import tree_map_only
 
 from secateur.data import tensors_in
 from secateur.errors import SecateurError
-from secateur.graph.surgery import copy_of
+from secateur.graph.copies import copy_of
 from secateur.randomness import generators_restored, reseed
-from secateur.train.objective import Loss
+from secateur.tasks import Loss, Task
 
 
-def metric_at(
+def with_callbacks(
+    task: Task, model: nn.Module, evaluate: Callable[[nn.Module], Any] | None, loss: Loss | None, seed: int
+) -> Task:
+    task, home = copy.copy(task), next(model.parameters()).device
+    if evaluate is not None:
+        task.user_metric = _metric_at(home, evaluate, seed)
+    if loss is not None:
+        task.user_loss = _loss_at(home, loss)
+    return task
+
+
+def _metric_at(
     home: torch.device, evaluate: Callable[[nn.Module], Any], seed: int
 ) -> Callable[[nn.Module], float]:
     @generators_restored()
@@ -29,7 +41,7 @@ def metric_at(
     return metric
 
 
-def loss_at(home: torch.device, loss: Loss) -> Loss:
+def _loss_at(home: torch.device, loss: Loss) -> Loss:
     """A loss may hold tensors of its own, such as class weights."""
 
     def moved(output: Any, target: Any) -> torch.Tensor:

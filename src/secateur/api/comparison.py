@@ -2,27 +2,36 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from secateur import train
-from secateur.api.resuming import claim_checkpoints
-from secateur.api.setup import Device, Ignored, own_modes, prepare
-from secateur.api.vetting import require_meaning, vetted
+from secateur.allocate import Target, cost
+from secateur.api.callbacks import with_callbacks
+from secateur.api.resuming import claim_for_job
+from secateur.api.setup import (
+    Device,
+    Ignored,
+    final_training,
+    graph_of,
+    own_modes,
+    read,
+    solvers_copy,
+    split,
+    task_of,
+)
+from secateur.api.vetting import require_meaning, vet
 from secateur.budget import SIZES, Amount, Budget, parse_budget
 from secateur.data import Samples
-from secateur.engine import cost
-from secateur.engine.allocation import Target
 from secateur.errors import SecateurError
-from secateur.goals.size import cost_for, size_target
-from secateur.graph import Plan
-from secateur.methods import METHODS, Job, Method, Pruned, method_named
-from secateur.train import Training
-from secateur.train.objective import Loss
+from secateur.methods import METHODS, Job, Method, method_named
+from secateur.methods.base import Notes
+from secateur.search.size import cost_for, size_target
+from secateur.tasks import Loss, Task
+from secateur.train import Checkpoints, Training
+from secateur.transforms import Plan
 
 
 @own_modes()
@@ -33,6 +42,7 @@ def compare(
     methods: Sequence[str | Method] = tuple(METHODS),
     budgets: Sequence[Amount] = (0.5,),
     kind: str = "keep_macs",
+    task: Task | None = None,
     epochs: float | None = None,
     training: Training | None = None,
     val: Any = None,
@@ -52,7 +62,7 @@ def compare(
 
     Returns {"scored_on": "evaluate", "test" or "val", "samples", "kind", "epochs", "layers": [name, ...],
     "baseline": {"macs", "params", "widths", "accuracy", "accuracy_error"}, "rows": [...]}. A row has the
-    baseline's keys and "method", "settings", "budget" (a share or a count), "seconds" (the method's study
+    baseline's keys and "method", "settings", "budget" (a share or a count), "seconds" (the method's scoring
     included), "search_images" (images trained on before the final training) and "notes". Rows come by
     method, the loosest budget first. Accuracy is in percent, and its error is None with `evaluate`.
     """
@@ -60,53 +70,34 @@ def compare(
     if not chosen or not budgets or kind not in SIZES:
         raise SecateurError(f"compare needs a method, and a budget of one of {', '.join(SIZES)}")
     steers = any(method.needs_validation for method in chosen)
-    job = prepare(
-        model,
-        data,
-        chosen[0],
-        val=val,
-        test=test,
-        least_val=test is None or steers,
-        epochs=epochs,
-        training=training or Training(),
-        ignore=ignore,
-        evaluate=evaluate,
-        loss=loss,
-        device=device,
-        seed=seed,
-        checkpoints=checkpoints,
+    original, training = (
+        solvers_copy(model, device),
+        final_training(chosen[0], epochs, training or Training()),
     )
-    job = vetted(job, chosen)
-    for method in chosen:
-        method.check(job)
-    claim_checkpoints(job, methods=chosen, budgets=budgets, kind=kind, round_to=round_to)
-    judged, scored_on = (job.val, "val") if test is None else (job.splits.test, "test")
+    given = read(original, seed, data, val=val, test=test)
+    task = with_callbacks(task_of(original, given, task), model, evaluate, loss, seed)
+    splits = split(given, task, chosen, training, seed, least_val=test is None)
+    graph = graph_of(original, splits.data.example(), ignore, model)
+    job = Job(original, graph, task, splits, training, seed, Checkpoints(checkpoints))
+    vet(job, chosen, round_to)
+    claim_for_job(job, chosen, budgets=budgets, kind=kind, round_to=round_to)
+    if test is None and steers:
+        splits.halve_val(seed)
+    judged, scored_on = (splits.val, "val") if test is None else (splits.test, "test")
     if evaluate:
         judged, scored_on = None, "evaluate"
     elif judged is None:
         raise SecateurError("every test sample is also in `data`, and so is fitted on; give others")
-    else:
+    elif test is not None:
         require_meaning(job, judged)
-        if test is None and steers:
-            job, judged = replace(job, val=judged[::2]), judged[1::2]
     targets = _targets(job, [parse_budget(kind, amount) for amount in budgets], round_to)
-    baseline, models, rows = _sizes(job, job.model, {}), [job.model], []
+    baseline, models, rows = _sizes(job, original, Plan()), [original], []
     for place, method in enumerate(chosen):
-        for budget, pruned, seconds in _results(job, method, targets, f"{place}-{method.name}"):
-            models.append(pruned.model)
-            rows.append(
-                {
-                    "method": method.name,
-                    "settings": vars(method),
-                    "budget": budget.amount,
-                    **_sizes(job, pruned.model, pruned.plan),
-                    "seconds": seconds,
-                    "search_images": pruned.notes.get("search_images", 0),
-                    "notes": pruned.notes,
-                }
-            )
+        for pruned, row in _results(job.within(f"{place}-{method.name}"), method, targets):
+            models.append(pruned)
+            rows.append(row)
     if judged is not None:
-        judged = job.splits.unfitted(judged) if test is None else job.splits.unseen(judged)
+        judged = splits.unfitted(judged) if test is None else splits.unseen(judged)
     samples, scores = _scores(job, models, judged)
     return {
         "scored_on": scored_on,
@@ -129,20 +120,20 @@ def _targets(job: Job, budgets: list[Budget], round_to: int | None) -> dict[Budg
     return targets
 
 
-def _results(
-    job: Job, method: Method, targets: dict[Budget, Target], name: str
-) -> Iterator[tuple[Budget, Pruned, float]]:
-    job, started = replace(job, checkpoints=job.checkpoints / name), time.perf_counter()
-    prune = method.study(job)
-    studied = time.perf_counter() - started
+def _results(job: Job, method: Method, targets: dict[Budget, Target]) -> Iterator[tuple[nn.Module, Notes]]:
+    started = time.perf_counter()
+    scores, scoring = method.score(job), time.perf_counter() - started
     for place, (budget, target) in enumerate(targets.items()):
-        started = time.perf_counter()
-        pruned = prune(target, job.checkpoints / f"budget-{place}")
-        yield budget, pruned, studied + time.perf_counter() - started
+        started, own = time.perf_counter(), job.within(f"budget-{place}")
+        plan = method.allocate(own, scores, target)
+        pruned, notes = method.recover(own, scores, plan)
+        row = {"method": method.name, "settings": method.settings, "budget": budget.amount}
+        row |= {"seconds": scoring + time.perf_counter() - started, **_sizes(job, pruned, plan)}
+        yield pruned, row | {"search_images": notes.get("search_images", 0), "notes": notes}
 
 
 def _sizes(job: Job, model: nn.Module, plan: Plan) -> dict[str, Any]:
-    widths = np.array([len(plan.get(group, group.units)) for group in job.graph.groups], int)
+    widths = np.array([len(plan.selection.get(group, group.units)) for group in job.graph.groups], int)
     return {
         "macs": round(cost.macs(job.graph)(widths)),
         "params": sum(parameter.numel() for parameter in model.parameters()),
@@ -154,8 +145,8 @@ def _scores(
     job: Job, models: list[nn.Module], judged: Samples | None
 ) -> tuple[int | None, list[dict[str, Any]]]:
     if judged is None:
-        return None, [{"accuracy": job.score(model), "accuracy_error": None} for model in models]
+        return None, [{"accuracy": job.task.score(model, None), "accuracy_error": None} for model in models]
     if not len(judged):
         raise SecateurError("no sample is left to score on, because the pruning has seen them all")
-    found = train.predict_together(models, judged)
-    return len(found[0]), [{"accuracy": x.accuracy, "accuracy_error": x.standard_error} for x in found]
+    found = job.task.evaluate(models, judged)
+    return len(found[0]), [{"accuracy": x.score, "accuracy_error": x.standard_error} for x in found]

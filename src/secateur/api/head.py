@@ -9,13 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from secateur.graph import apply_cut
+from secateur.data.images import ImageSet
+from secateur.data.images.class_order import UNKNOWN, better_order, is_borne_out
+from secateur.data.images.labels import IMAGENET_CLASSES, outputs_named
+from secateur.data.images.layout import folded
+from secateur.graph.copies import named_tensors, with_weights_of
 from secateur.graph.plain import plain_copy
-from secateur.graph.surgery import named_tensors, with_weights_of
-from secateur.images import ImageSet
-from secateur.images.class_order import UNKNOWN, better_order, is_borne_out
-from secateur.images.labels import IMAGENET_CLASSES, outputs_named
-from secateur.images.layout import folded
 from secateur.models import rebuild
 from secateur.models.factory import is_factory, resize_output
 from secateur.storage import Lineage
@@ -97,6 +96,6 @@ def _resized(model: nn.Module, lineage: Lineage, classes: int) -> nn.Module:
         resize_output(result := deepcopy(model), classes)
         return result
     result = plain_copy(rebuild(replace(origin, options=origin.options | {"classes": classes})))
-    for cut in lineage.cuts:
-        result = apply_cut(result, cut)
+    for plan in lineage.plans:
+        result = plan.apply(result, share_uncut=True)
     return with_weights_of(model, result)

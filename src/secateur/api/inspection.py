@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from secateur.api.setup import Device, Ignored, graph_of, ignored_names, own_modes, working_copy
+from secateur.allocate import cost
+from secateur.api.setup import Device, Ignored, graph_of, own_modes, working_copy
 from secateur.data import example_of
-from secateur.engine import cost
-from secateur.graph.plain import unwrapped
 from secateur.report import anatomy, tables
 from secateur.report.summary import model_name
 from secateur.report.table import Table, Tabulated
@@ -27,7 +26,7 @@ class Inspection(Tabulated):
 def inspect(model: nn.Module, example: Any, *, ignore: Ignored = (), device: Device = None) -> Inspection:
     """The model's layers, groups and costs, and what is frozen and why. `example` is any data for `prune`."""
     working = working_copy(model, device)
-    graph = graph_of(working, example_of(example, working), ignored_names(ignore, unwrapped(model)))
+    graph = graph_of(working, example_of(example, working), ignore, model)
     layers = anatomy.layers(graph, working)
     macs, parameters = cost.macs(graph), cost.parameters(graph, working)
     narrowest = np.array([group.narrowest for group in graph.groups], int)
@@ -45,7 +44,7 @@ def inspect(model: nn.Module, example: Any, *, ignore: Ignored = (), device: Dev
             "model": model_name(model),
             "macs": round(macs.whole),
             "parameters": round(parameters.whole),
-            "activation_bytes": anatomy.peak_activation_bytes(graph.route.tape, graph.batch_size),
+            "activation_bytes": anatomy.peak_activation_bytes(graph.path.tape, graph.batch_size),
             "smallest": {"macs": round(macs(narrowest)), "parameters": round(parameters(narrowest))},
             "layers": layers,
             "groups": groups,

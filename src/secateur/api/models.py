@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from secateur import deploy, models
+from secateur import backends, models
 from secateur.data import example_of
 from secateur.graph.plain import unwrapped
 from secateur.randomness import generators_restored
@@ -41,7 +41,7 @@ def export(model: nn.Module, example: Any, path: str | Path, *, force: bool = Fa
     Returns the file's largest difference from PyTorch, as a share of the largest output.
     """
     origin = lineage_of(model).origin
-    return deploy.export(
+    return backends.export(
         model,
         example_of(example, unwrapped(model)),
         path,

@@ -2,28 +2,42 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from secateur.api.callbacks import with_callbacks
 from secateur.api.result import Result
-from secateur.api.resuming import claim_checkpoints
-from secateur.api.setup import Device, Ignored, own_modes, prepare
-from secateur.api.vetting import vetted
+from secateur.api.resuming import claim_for_job
+from secateur.api.setup import (
+    Device,
+    Ignored,
+    final_training,
+    graph_of,
+    own_modes,
+    read,
+    solvers_copy,
+    split,
+    task_of,
+)
+from secateur.api.vetting import vet
+from secateur.backends import Runtime, Stopwatch
 from secateur.budget import Amount, Budget, one_budget
-from secateur.deploy import Runtime
-from secateur.goals import meet
-from secateur.goals.drop import samples_to_resolve
-from secateur.graph import Cut, apply_cut, verify
+from secateur.graph import verify
+from secateur.graph.copies import with_weights_of
 from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy
-from secateur.graph.surgery import with_weights_of
-from secateur.methods import Job, Method, Pruned, method_named
-from secateur.report import Judge, summarise
+from secateur.methods import Job, Method, method_named
+from secateur.report import Evaluator, summarise
+from secateur.search import search_for
+from secateur.search.drop import samples_to_resolve
 from secateur.storage import Lineage, lineage_of, set_lineage
-from secateur.train import Training
-from secateur.train.objective import Loss
+from secateur.tasks import Loss, Task
+from secateur.tasks.base import Showing
+from secateur.train import Checkpoints, Training
+from secateur.transforms import Plan, SliceChannels
 
 
 @own_modes()
@@ -39,6 +53,7 @@ def prune(
     val: Any = None,
     test: Any = None,
     method: str | Method = "auto",
+    task: Task | None = None,
     epochs: float | None = None,
     training: Training | None = None,
     ignore: Ignored = (),
@@ -57,7 +72,7 @@ def prune(
     Decisions rest on `data` and `val`; `test` only gives the final figure. `evaluate(model)` is your own
     score, higher being better, and `loss(output, target)` your own training loss. `runtime` says where
     latency is measured. With a `checkpoints` folder, the same call carries on after an interruption.
-    `thumbnails` puts up to eight of your images in the report.
+    `task` is inferred unless given. `thumbnails` puts up to eight of your images in the report.
     """
     started = time.perf_counter()
     budget: Budget = one_budget(
@@ -67,43 +82,50 @@ def prune(
         speedup=speedup,
         max_drop=max_drop,
     )
-    method = method_named(method)
-    job = prepare(
-        model,
-        data,
-        method,
-        val=val,
-        test=test,
-        least_val=samples_to_resolve(budget, method) if budget.kind == "max_drop" and not evaluate else 0,
-        reports=True,
-        epochs=epochs,
-        training=training,
-        ignore=ignore,
-        evaluate=evaluate,
-        loss=loss,
-        device=device,
-        seed=seed,
-        checkpoints=checkpoints,
+    method, original = method_named(method), solvers_copy(model, device)
+    training, given = final_training(method, epochs, training), read(original, seed, data, val=val, test=test)
+    task = with_callbacks(task_of(original, given, task), model, evaluate, loss, seed)
+
+    # Split, and trace.
+    least_val = samples_to_resolve(budget, method) if budget.kind == "max_drop" and not evaluate else 0
+    splits = split(given, task, [method], training, seed, least_val=least_val, reports=True)
+    graph = graph_of(original, splits.data.example(), ignore, model)
+    job = Job(original, graph, task, splits, training, seed, Checkpoints(checkpoints))
+
+    # Whatever can be refused is refused now.
+    vet(job, [method], round_to)
+    claim_for_job(job, [method], budget=budget, round_to=round_to, runtime=runtime)
+    if least_val and method.needs_validation:
+        splits.halve_val(seed)
+    origin, stopwatch = lineage_of(model).origin, Stopwatch(original, splits.train.example(), runtime)
+    paused = time.perf_counter()
+    evaluator = Evaluator(original, task, splits, Showing(origin.class_names if origin else None, thumbnails))
+    measuring = time.perf_counter() - paused
+    search = search_for(job, method, budget, round_to, stopwatch)
+
+    # Score, and allocate. Then apply, reconstruct and fine-tune.
+    scores = method.score(job)
+    choice = search.choose(scores)
+    pruned, notes = choice.recovered or method.recover(job, scores, choice.plan)
+    del scores  # they can be large
+    result, timing = _in_users_form(model, job, choice.plan, pruned), choice.timing or stopwatch(pruned)
+    seconds = time.perf_counter() - started - measuring
+
+    # Evaluate.
+    report = evaluator(pruned) | summarise(model, result, job, pruned, choice.plan, timing)
+    report["budget"] = asdict(budget) | choice.notes
+    report["method"] = {"name": method.name, "settings": method.settings, "notes": notes}
+    return Result(
+        result, report | {"seconds": seconds, "measuring_seconds": time.perf_counter() - started - seconds}
     )
-    job = vetted(job, [method])
-    claim_checkpoints(job, method=method, budget=budget, round_to=round_to, runtime=runtime)
-    prepared = time.perf_counter()
-    judge = Judge(job, lineage_of(model).origin, thumbnails)
-    judged = time.perf_counter()
-    outcome = meet(job, method, budget, round_to=round_to, runtime=runtime)
-    result = _in_users_form(model, job, outcome.pruned)
-    seconds = time.perf_counter() - judged + prepared - started
-    report = judge(outcome.pruned.model) | summarise(model, result, job, method, budget, outcome)
-    measuring = time.perf_counter() - started - seconds
-    return Result(result, report | {"seconds": seconds, "measuring_seconds": measuring})
 
 
-def _in_users_form(model: nn.Module, job: Job, pruned: Pruned) -> nn.Module:
+def _in_users_form(model: nn.Module, job: Job, plan: Plan, pruned: nn.Module) -> nn.Module:
     """The pruned weights in a fresh cut of `model`, which has its device and types and has never been run."""
-    cut = job.graph.cut(pruned.plan)
-    verify(job.graph, pruned.plan, apply_cut(job.model, cut, share_uncut=True), job.example)
-    cut = Cut(cut.tensors, pruned.blocks)
-    result = set_mode(with_weights_of(pruned.model, apply_cut(plain_copy(model), cut)), training=False)
-    lineage = lineage_of(model)
-    set_lineage(result, Lineage(lineage.origin, [*lineage.cuts, cut]))
-    return result
+    verify(job.graph, plan.selection, plan[SliceChannels].apply(job.model), job.example)
+    result, lineage = (
+        with_weights_of(pruned, plan.apply(plain_copy(model), share_uncut=True)),
+        lineage_of(model),
+    )
+    set_lineage(result, Lineage(lineage.origin, [*lineage.plans, plan]))
+    return set_mode(result, training=False)

@@ -19,7 +19,7 @@ class Result(Tabulated):
 
     def save(self, folder: str | Path, *, force: bool = False) -> None:
         """Write the weights, the plan and the reports, all or none. `force` replaces an earlier result."""
-        from secateur.report import pages  # Matplotlib is slow to load
+        from secateur.report import pages
 
         storage.save(self.model, folder, extras=pages.files(self.report, pages.pruning), force=force)
 

@@ -1,24 +1,24 @@
 """`secateur.sensitivity`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from secateur.api.setup import Device, Ignored, own_modes, prepare
-from secateur.api.vetting import vetted
-from secateur.engine.filters import l1_norms
-from secateur.engine.trials import Compensator
+from secateur.api.callbacks import with_callbacks
+from secateur.api.setup import Device, Ignored, graph_of, own_modes, read, solvers_copy, split, task_of
+from secateur.api.vetting import vet
+from secateur.calibration.batches import Calibration
 from secateur.errors import SecateurError
-from secateur.graph import Group, Plan, apply_cut
-from secateur.methods import L1, Auto
-from secateur.methods.recipe import Stage
-from secateur.methods.scoring import Scorer
+from secateur.graph import Group, Selection
+from secateur.importance.filters import l1_norms
+from secateur.methods import L1, Auto, Job
+from secateur.methods.recipe import PartialCut
 from secateur.progress import track
+from secateur.reconstruct import Compensator
+from secateur.tasks import Loss, Task
 from secateur.train import Training
-from secateur.train.objective import Loss
 
 RATES = [percent / 100 for percent in range(0, 100, 5)]
 
@@ -31,6 +31,7 @@ def sensitivity(
     val: Any = None,
     samples: int = 500,
     retrain_steps: int = 0,
+    task: Task | None = None,
     ignore: Ignored = (),
     evaluate: Callable[[nn.Module], float] | None = None,
     loss: Loss | None = None,
@@ -50,42 +51,35 @@ def sensitivity(
     """
     if samples < 1:
         raise SecateurError(f"samples must be at least 1, not {samples}")
-    method = L1()
-    job = prepare(
-        model,
-        data,
-        method,
-        val=val,
-        least_val=1,
-        training=Training(epochs=0, steps=retrain_steps),
-        ignore=ignore,
-        evaluate=evaluate,
-        loss=loss,
-        device=device,
-        seed=seed,
+    method, original, training = L1(), solvers_copy(model, device), Training(steps=retrain_steps)
+    given = read(original, seed, data, val=val)
+    task = with_callbacks(task_of(original, given, task), model, evaluate, loss, seed)
+    splits = split(given, task, [method], training, seed, least_val=1)
+    job = Job(
+        original, graph_of(original, splits.data.example(), ignore, model), task, splits, training, seed
     )
-    job = vetted(job, [Auto()])
-    job = replace(job, val=job.val and job.val.shuffled(seed)[:samples])
+    vet(job, [Auto()])
 
-    def retrained(plan: Plan) -> nn.Module:
-        stage = method.cut(job, Stage.whole(job), plan)
-        method.train(job, stage, job.training)
-        return stage.model
+    def retrained(selection: Selection) -> nn.Module:
+        cut = method.cut_further(job, PartialCut.whole(job), selection)
+        method.train_briefly(job, cut, 0)
+        return cut.model
 
-    recovered = retrained if retrain_steps else Compensator(job.model, job.graph, job.calibration)
-    scorer = Scorer(job)
-    whole = scorer(job.model)
+    recovered = (
+        retrained if retrain_steps else Compensator(Calibration(original, job.graph, splits.calibration))
+    )
+    scored = splits.val and splits.val.shuffled(seed)[:samples]
+    scorer = task.scorer(scored, original)
+    whole = scorer(original)
 
     def curves(group: Group) -> dict[str, Any]:
         options, norms = np.array(group.widths()), l1_norms(job.model, job.graph, group)
         widths = [int(options[np.abs(options - (1 - rate) * group.size).argmin()]) for rate in RATES]
         before, after = {group.size: whole.score}, {group.size: whole.score}
         for width in sorted(set(widths) - {group.size}):
-            plan = {group: group.best(norms, width)}
-            before[width] = scorer.estimate(
-                apply_cut(job.model, job.graph.cut(plan), share_uncut=True), whole
-            )
-            after[width] = scorer.estimate(recovered(plan), whole)
+            selection = {group: group.best(norms, width)}
+            before[width] = scorer.estimate(job.graph.sliced(original, selection, share_uncut=True), whole)
+            after[width] = scorer.estimate(recovered(selection), whole)
         return {
             "name": group.name,
             "channels": group.size,
@@ -97,7 +91,7 @@ def sensitivity(
     return {
         "baseline": whole.score,
         "metric": "evaluate" if evaluate else "accuracy",
-        "images": None if evaluate or job.val is None else len(job.val),
+        "images": None if scored is None else len(scored),
         "recovery": "retraining" if retrain_steps else "repair",
         "rates": list(RATES),
         "layers": [curves(group) for group in track(job.graph.groups, "Testing layers")],

@@ -1,34 +1,29 @@
-"""From the user's arguments to a checked job."""
+"""From the user's arguments to a working copy, its task, its splits and its graph."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from secateur.api.callbacks import loss_at, metric_at
-from secateur.data import Batch, Splits, as_samples
+from secateur.data import Batch, Samples, Splits, as_samples
 from secateur.errors import SecateurError, first_line
 from secateur.graph import Graph, trace
+from secateur.graph.copies import named_tensors
+from secateur.graph.exploring import main_pass
 from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy, unwrapped
-from secateur.graph.surgery import named_tensors
-from secateur.methods import Job, Method
+from secateur.graph.running import Placement
+from secateur.methods import Method
 from secateur.precision import without_tf32
 from secateur.randomness import generators_restored, reseed
-from secateur.report.outputs import MOST_COMPARED
-from secateur.report.quality import classifies
-from secateur.train import Checkpoints, Training
-from secateur.train.objective import Loss
+from secateur.tasks import Task, infer_task
+from secateur.train import Training
 
 Device = str | torch.device | None
 Ignored = str | nn.Module | Iterable[str | nn.Module]
-
-# Where the user set no samples aside for a figure, a rough one is enough.
-_MOST_CLASSIFIED = 1000
 
 
 @contextmanager
@@ -42,58 +37,55 @@ def own_modes() -> Iterator[None]:
         yield
 
 
-def prepare(
-    model: nn.Module,
-    data: Any,
-    method: Method,
+def final_training(method: Method, epochs: float | None, training: Training | None) -> Training:
+    if epochs is None and training is not None:
+        return training
+    return replace(training or Training(), epochs=method.default_epochs if epochs is None else epochs)
+
+
+def read(model: nn.Module, seed: int, data: Any, **others: Any) -> dict[str, Samples]:
+    """The splits that were given, by name."""
+    reseed(seed)
+    given = {"data": data} | {name: source for name, source in others.items() if source is not None}
+    return {name: as_samples(source, model, name) for name, source in given.items()}
+
+
+def task_of(model: nn.Module, given: dict[str, Samples], task: Task | None) -> Task:
+    if not isinstance(task, Task | None):
+        raise SecateurError(f"task must be an instance of a class in secateur.tasks, not {task!r:.60}")
+    examples = {name: samples.example() for name, samples in given.items()}
+    main_pass(model, Placement.of(model).move(examples["data"]))  # its errors name the line
+    inferred = infer_task(model, examples)
+    return task or inferred
+
+
+def split(
+    given: dict[str, Samples],
+    task: Task,
+    methods: Sequence[Method],
+    training: Training,
+    seed: int,
     *,
-    val: Any = None,
-    test: Any = None,
     least_val: int = 0,
     reports: bool = False,
-    epochs: float | None = None,
-    training: Training | None = None,
-    ignore: Ignored = (),
-    evaluate: Callable[[nn.Module], float] | None = None,
-    loss: Loss | None = None,
-    device: Device = None,
-    seed: int = 0,
-    checkpoints: str | Path | None = None,
-) -> Job:
-    """Decisions need `least_val` labelled samples, or `evaluate`. A job that `reports` keeps some unseen."""
-    working, home = working_copy(model, device), next(model.parameters()).device
-    working = working.cpu() if next(working.parameters()).is_mps else working  # the solvers need float64
-    reseed(seed)
-    if epochs is not None or training is None:
-        training = replace(training or Training(), epochs=method.default_epochs if epochs is None else epochs)
-    given = as_samples(data, working)
-    graph = graph_of(working, given.shuffled(seed).example(), ignored_names(ignore, unwrapped(model)))
-    trains = bool(training.epochs or training.steps or method.trains_early)
-    most_spare = _MOST_CLASSIFIED if classifies(working, given.example(), "data") else MOST_COMPARED
+) -> Splits:
+    """Decisions need `least_val` labelled samples, or `evaluate`. A call that `reports` keeps some unseen."""
+    steers = any(method.needs_validation for method in methods)
     splits = Splits(
-        given,
-        None if val is None else as_samples(val, working, "val"),
-        None if test is None else as_samples(test, working, "test"),
-        least_val=0 if evaluate else max(least_val, method.needs_validation),
-        most_spare=most_spare if reports else 0,
-        trains=trains,
+        **given,
+        least_val=0 if task.user_metric else max(least_val, steers),
+        most_spare=task.most_scored if reports else 0,
+        trains=training.has_steps or any(method.trains_early for method in methods),
         seed=seed,
     )
-    metric, loss = evaluate and metric_at(home, evaluate, seed), loss and loss_at(home, loss)
-    job = Job(
-        working,
-        graph,
-        splits,
-        splits.train,
-        splits.val,
-        training,
-        metric,
-        loss,
-        seed,
-        Checkpoints(checkpoints),
-    )
-    method.check(job)
-    return job
+    if training.has_steps and task.has_few(splits.train):
+        splits.hold_out_guard()
+    return splits
+
+
+def solvers_copy(model: nn.Module, device: Device) -> nn.Module:
+    working = working_copy(model, device)
+    return working.cpu() if next(working.parameters()).is_mps else working  # the solvers need float64
 
 
 def working_copy(model: nn.Module, device: Device) -> nn.Module:
@@ -120,11 +112,12 @@ def chosen_device(device: Device, model: nn.Module) -> torch.device:
         raise SecateurError(f"cannot use the device {device!s}: {first_line(error)}") from error
 
 
-def graph_of(model: nn.Module, example: Batch, ignore: Iterable[str] = ()) -> Graph:
-    return trace(model, example.to(next(model.parameters()).device), set(ignore))
+def graph_of(working: nn.Module, example: Batch, ignore: Ignored, model: nn.Module) -> Graph:
+    """`ignore` may hold submodules of the user's own `model`."""
+    return trace(working, example.to(Placement.of(working).device), _names(ignore, unwrapped(model)))
 
 
-def ignored_names(ignore: Ignored, model: nn.Module) -> list[str]:
+def _names(ignore: Ignored, model: nn.Module) -> set[str]:
     names = {module: name for name, module in model.named_modules()}
     known: dict[Any, str] = {name: name for name, _ in model.named_modules(remove_duplicate=False)}
     known = {name: names[model.get_submodule(name)] for name in known} | names
@@ -133,4 +126,4 @@ def ignored_names(ignore: Ignored, model: nn.Module) -> list[str]:
         if item not in known:
             what = item if isinstance(item, str) else type(item).__name__
             raise SecateurError(f"ignore: the model has no submodule {what}")
-    return [known[item] for item in items]
+    return {known[item] for item in items}

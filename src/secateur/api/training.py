@@ -11,17 +11,19 @@ from torch import nn
 from secateur import storage
 from secateur.api.head import head_for, with_rows
 from secateur.api.models import build
+from secateur.api.resuming import claim_checkpoints
 from secateur.api.setup import Device, working_copy
 from secateur.data import Samples, Splits, as_samples
+from secateur.data.images import ImageDataset, ImageSet, Preprocessing, mean_and_std
+from secateur.data.images.class_order import PROBED
+from secateur.data.images.labels import outputs_named
 from secateur.errors import SecateurError
-from secateur.images import ImageDataset, ImageSet, Preprocessing, mean_and_std
-from secateur.images.class_order import PROBED
-from secateur.images.labels import outputs_named
+from secateur.graph.running import try_out
 from secateur.models import Origin
-from secateur.report.quality import try_out
 from secateur.storage import Lineage, lineage_of, set_lineage
-from secateur.train import Checkpoints, Training, evaluate, fit, predict
-from secateur.train.labels import class_scores
+from secateur.tasks.classification.labels import class_scores
+from secateur.tasks.classification.predictions import evaluate, predict
+from secateur.train import Checkpoints, Training, fit
 
 EPOCHS = 10
 _PUBLISHERS = ("timm:", "torchvision:", "hf:")
@@ -91,7 +93,7 @@ def train(
             origin = replace(origin, options=options, class_names=images.class_names)
         else:
             model, origin = _with_head(model, origin, images, inputs, kept, names_are_sure=weights is None)
-    lineage, names = Lineage(origin, lineage_of(model).cuts), origin.class_names
+    lineage, names = Lineage(origin, lineage_of(model).plans), origin.class_names
     classes = _outputs(model, inputs)
     if classes != max(2, origin.options.get("classes", classes)):
         raise SecateurError(
@@ -109,8 +111,9 @@ def train(
         samples, scored["val"] = samples[kept], samples[held_out]
     settings = replace(training or Training(epochs=EPOCHS), from_scratch=fresh)
     settings = settings if epochs is None else replace(settings, epochs=epochs)
-    splits = Splits(samples, seed=seed)
-    history = fit(model, splits.train, settings, seed=seed, checkpoints=Checkpoints(checkpoints))
+    splits, progress = Splits(samples, seed=seed), Checkpoints(checkpoints)
+    claim_checkpoints(progress, model, splits, settings, seed=seed)
+    history = fit(model, splits.train, settings, seed=seed, checkpoints=progress)
     if scored and history.images >= len(samples):
         splits.count_as_fitted(splits.train)  # a resumed run has not read them all
     scored = {name: splits.unseen(split) for name, split in scored.items() if split.labelled}

@@ -11,7 +11,7 @@ from secateur.api.training import train
 from secateur.cli.options import OptionalOutputOptions
 from secateur.cli.runs import saved_in, signed
 from secateur.cli.session import Answer
-from secateur.images import ImageDataset, Preprocessing, from_arrays
+from secateur.data.images import ImageDataset, Preprocessing, from_arrays
 from secateur.train import Training
 
 _HELD_OUT = 500

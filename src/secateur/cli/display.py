@@ -18,7 +18,7 @@ from rich.progress import (
 )
 
 from secateur.progress import Display
-from secateur.report.wording import printable
+from secateur.wording import printable
 
 SECONDS_BEFORE_A_LINE = 3.0
 _SECONDS_BETWEEN_LINES = 30.0

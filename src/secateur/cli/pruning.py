@@ -7,8 +7,9 @@ from torch import nn
 
 import secateur
 from secateur import storage
-from secateur.api.resuming import fingerprint
+from secateur.backends import Runtime
 from secateur.budget import one_budget
+from secateur.cli.loading import load_model
 from secateur.cli.options import (
     BudgetOptions,
     DataOptions,
@@ -17,14 +18,12 @@ from secateur.cli.options import (
     TimingOptions,
     TrainingOptions,
 )
-from secateur.cli.runs import checkpoints_for, saved_in, signed
+from secateur.cli.runs import saved_in, signed
 from secateur.cli.session import Answer
 from secateur.cli.settings import configured, training_of
 from secateur.cli.splits import datasets_for, open_data, samples_of
-from secateur.cli.subject import open_subject
-from secateur.deploy import Runtime
+from secateur.graph.running import Placement
 from secateur.methods import method_named
-from secateur.train.running import Placement
 
 _MOST_CHECKED = 10_000  # calibration reads only the start of the shuffled data
 
@@ -45,21 +44,21 @@ def prune(
     method = configured(method_named(method_name), settings, method_name)
     final_training = training_of(training, method.default_epochs)
     storage.check_writable(output.out, output.force)
-    splits, subject = open_data(data), open_subject(model)
-    runtime = _runtime(timing, subject.module())
+    splits, loaded = open_data(data), load_model(model)
+    runtime = _runtime(timing, loaded.module())
     validates = kind == "max_drop" or method.needs_validation
     needs_labels = bool(method.default_epochs and final_training.epochs) or (
         validates and "val" not in splits
     )
     drawn = None
     if not (validates or final_training.epochs or method.default_epochs):
-        drawn = samples_of(subject.dataset(splits["data"], labelled=False)).shuffled(options["seed"]).indices
+        drawn = samples_of(loaded.dataset(splits["data"], labelled=False)).shuffled(options["seed"]).indices
         drawn = drawn[:_MOST_CHECKED]
-    with checkpoints_for(output.out, splits, fingerprint(subject.module())) as checkpoints:
-        datasets = datasets_for(subject, splits, needs_labels=needs_labels, labelled=labelled, drawn=drawn)
+    with storage.resumable(output.out) as checkpoints:
+        datasets = datasets_for(loaded, splits, needs_labels=needs_labels, labelled=labelled, drawn=drawn)
         options |= asdict(budget) | datasets
         result = secateur.prune(
-            subject.module(),
+            loaded.module(),
             method=method,
             training=final_training,
             runtime=runtime,
@@ -76,6 +75,5 @@ def _runtime(timing: TimingOptions, model: nn.Module) -> Runtime | None:
     """None leaves the library free to time in PyTorch what ONNX cannot express."""
     if timing == TimingOptions():
         return None
-    name: Any = timing.runtime or Runtime.name
-    device = Placement.of(model).device if name == "torch" else Runtime.device
-    return Runtime(name, device, timing.batch_size, timing.threads)
+    runtime = Runtime(timing.runtime or Runtime.name, batch_size=timing.batch_size, threads=timing.threads)
+    return runtime if runtime.backend.cpu_only else replace(runtime, device=Placement.of(model).device)

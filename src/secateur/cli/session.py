@@ -20,7 +20,7 @@ from secateur.cli.display import display_on
 from secateur.errors import SecateurError
 from secateur.progress import shown_by
 from secateur.report.table import UNWRAPPED_WIDTH, Table, show
-from secateur.report.wording import as_json, printable, without_folders
+from secateur.wording import as_json, printable, without_folders
 
 _INTERRUPTED = 130
 _TIME_TO_BE_STOPPED = 5

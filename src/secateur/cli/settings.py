@@ -64,7 +64,7 @@ def _parsed(text: str, kind: Any) -> Any:
     if origin in (tuple, list):
         return origin(_parsed(item.strip(), parts[0]) for item in text.split(","))
     if origin is dict:
-        pairs = (item.rpartition(":") for item in text.split(","))
+        pairs = (item.rpartition(":") for item in text.strip("{}").split(",") if item)
         return {key.strip(): _parsed(value, parts[1]) for key, _, value in pairs}
     if kind not in (bool, int, float, str):
         raise ValueError(kind)

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
+from secateur.cli.loading import LoadedModel
 from secateur.cli.options import DataOptions
-from secateur.cli.subject import Subject
 from secateur.data import Samples, as_samples
+from secateur.data.images import ImageDataset, ImageSet, open_splits
 from secateur.errors import SecateurError
-from secateur.images import ImageDataset, ImageSet, open_splits
-from secateur.train import evaluate
-from secateur.train.chance import PROBED, is_reordered, label_fault
+from secateur.tasks.classification.chance import PROBED, is_reordered, label_fault
+from secateur.tasks.classification.predictions import evaluate
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def samples_of(dataset: ImageDataset) -> Samples:
 
 
 def datasets_for(
-    subject: Subject,
+    loaded: LoadedModel,
     splits: dict[str, ImageSet],
     *,
     needs_labels: bool,
@@ -57,14 +57,14 @@ def datasets_for(
 
     `drawn` narrows the check of "data" to the images that the run may read.
     """
-    datasets = {name: subject.dataset(x, labelled=labelled) for name, x in splits.items() if name != "data"}
+    datasets = {name: loaded.dataset(x, labelled=labelled) for name, x in splits.items() if name != "data"}
     try:
-        datasets["data"] = subject.dataset(splits["data"], labelled=labelled)
+        datasets["data"] = loaded.dataset(splits["data"], labelled=labelled)
     except SecateurError as error:
         if needs_labels:
             raise
         log.warning("going on without the labels of %s", error)
-        datasets["data"] = subject.dataset(splits["data"], labelled=False)
+        datasets["data"] = loaded.dataset(splits["data"], labelled=False)
     for name, dataset in datasets.items():
         dataset.images.check(drawn if name == "data" else None)
     # The labels of "data" matter only if the run needs them, or if they are all there is to score on.
@@ -72,18 +72,18 @@ def datasets_for(
     for name in scored:
         if name in datasets and datasets[name].labels is not None:
             way_out = "; --no-labels goes on without them" if name == "data" and not needs_labels else ""
-            _require_better_than_chance(subject, datasets[name], way_out)
-            subject.learn_names(datasets[name])
+            _require_better_than_chance(loaded, datasets[name], way_out)
+            loaded.learn_names(datasets[name])
             break
     return datasets
 
 
-def _require_better_than_chance(subject: Subject, dataset: ImageDataset, way_out: str) -> None:
-    found = evaluate(subject.model, samples_of(dataset).shuffled(0)[:PROBED])
+def _require_better_than_chance(loaded: LoadedModel, dataset: ImageDataset, way_out: str) -> None:
+    found = evaluate(loaded.model, samples_of(dataset).shuffled(0)[:PROBED])
     if (fault := label_fault(found)) is None:
         return
     if not is_reordered(found):
-        settings = subject.preprocessing
+        settings = loaded.preprocessing
         mean, std = (",".join(f"{x:.3g}" for x in values) for values in (settings.mean, settings.std))
         size = "x".join(map(str, settings.size))
         fault += (

@@ -6,8 +6,8 @@ from typing import Any
 
 import secateur
 from secateur import storage
-from secateur.api.resuming import fingerprint
 from secateur.budget import parse_budget
+from secateur.cli.loading import LoadedModel, load_model
 from secateur.cli.options import (
     BudgetsOptions,
     DataOptions,
@@ -15,28 +15,27 @@ from secateur.cli.options import (
     OptionalOutputOptions,
     TrainingOptions,
 )
-from secateur.cli.runs import checkpoints_for, saved_in, signed
+from secateur.cli.runs import saved_in, signed
 from secateur.cli.session import Answer
 from secateur.cli.settings import configured, training_of
 from secateur.cli.splits import datasets_for, open_data
-from secateur.cli.subject import Subject, open_subject
+from secateur.data.images import ImageSet
 from secateur.errors import SecateurError
-from secateur.images import ImageSet
 from secateur.methods import METHODS, Method, method_named
 from secateur.report import pages, studies
 from secateur.report.summary import provenance
-from secateur.report.wording import without_folders
+from secateur.wording import without_folders
 
 
 def sensitivity(
     model: ModelOptions, data: DataOptions, output: OptionalOutputOptions, **options: Any
 ) -> Answer:
-    subject, splits = _open(model, data, output)
+    loaded, splits = _open(model, data, output)
     splits.pop("test", None)  # people decide by these curves
     needs_labels = "val" not in splits or options["retrain_steps"] > 0
-    options |= datasets_for(subject, splits, needs_labels=needs_labels)
-    found = secateur.sensitivity(subject.module(), device=model.device, **options)
-    report = _published(found, subject, output, pages.sensitivity, options["seed"])
+    options |= datasets_for(loaded, splits, needs_labels=needs_labels)
+    found = secateur.sensitivity(loaded.module(), device=model.device, **options)
+    report = _published(found, loaded, output, pages.sensitivity, options["seed"])
     return Answer(report, saved_in(output.out, [studies.sensitivity(report)]))
 
 
@@ -52,32 +51,32 @@ def compare(
 ) -> Answer:
     options |= _budgets(budgets)
     options |= {"methods": _methods(names, settings), "training": training_of(training, 1)}
-    subject, splits = _open(model, data, output)
-    with checkpoints_for(output.out, splits, fingerprint(subject.module())) as checkpoints:
-        options |= datasets_for(subject, splits, needs_labels=True)
-        found = secateur.compare(subject.module(), device=model.device, checkpoints=checkpoints, **options)
-        report = _published(found, subject, output, pages.comparison, options["seed"])
+    loaded, splits = _open(model, data, output)
+    with storage.resumable(output.out) as checkpoints:
+        options |= datasets_for(loaded, splits, needs_labels=True)
+        found = secateur.compare(loaded.module(), device=model.device, checkpoints=checkpoints, **options)
+        report = _published(found, loaded, output, pages.comparison, options["seed"])
     return Answer(report, saved_in(output.out, [studies.comparison(report)]))
 
 
 def _open(
     model: ModelOptions, data: DataOptions, output: OptionalOutputOptions
-) -> tuple[Subject, dict[str, ImageSet]]:
+) -> tuple[LoadedModel, dict[str, ImageSet]]:
     if output.out is not None:
         storage.check_writable(output.out, output.force)
-    splits, subject = open_data(data), open_subject(model)
-    subject.require_classifier()
-    return subject, splits
+    splits, loaded = open_data(data), load_model(model)
+    loaded.require_classifier()
+    return loaded, splits
 
 
 def _published(
     found: dict[str, Any],
-    subject: Subject,
+    loaded: LoadedModel,
     output: OptionalOutputOptions,
     page: Callable[..., str],
     seed: int,
 ) -> dict[str, Any]:
-    report = signed({"model": without_folders(subject.name), **found, **provenance(subject.module(), seed)})
+    report = signed({"model": without_folders(loaded.name), **found, **provenance(loaded.module(), seed)})
     if output.out is not None:
         storage.write_folder(output.out, pages.files(report, page), output.force)
     return report

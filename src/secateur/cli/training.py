@@ -1,22 +1,19 @@
 """`secateur train`."""
 
-import hashlib
-from pathlib import Path
 from typing import Any
 
 from secateur import models, storage
 from secateur.api import training as api
+from secateur.cli.loading import input_channels, is_saved, preprocessing_flags
 from secateur.cli.options import DataOptions, ModelOptions, OutputOptions, TrainingOptions
-from secateur.cli.runs import checkpoints_for, saved_in, signed
+from secateur.cli.runs import saved_in, signed
 from secateur.cli.session import Answer
 from secateur.cli.settings import training_of
 from secateur.cli.splits import open_data
-from secateur.cli.subject import input_channels, is_saved, preprocessing_flags
+from secateur.data.images import ImageSet, Preprocessing
 from secateur.errors import SecateurError
-from secateur.images import ImageSet, Preprocessing
 from secateur.report import pages, studies
 from secateur.report.summary import provenance
-from secateur.storage.folder import WEIGHTS
 
 
 def train(
@@ -27,8 +24,7 @@ def train(
     settings = training_of(training, api.EPOCHS)
     storage.check_writable(output.out, output.force)
     splits = open_data(data)
-    weights = Path(model.name, WEIGHTS) if is_saved(model) else model.weights
-    with checkpoints_for(output.out, splits, _digest(weights)) as checkpoints:
+    with storage.resumable(output.out) as checkpoints:
         for images in splits.values():
             images.check()
         trained = api.train(
@@ -47,13 +43,6 @@ def train(
         extras = pages.files(report, pages.training)
         storage.save(trained.model, output.out, extras=extras, force=output.force)
     return Answer(report, saved_in(output.out, [studies.training(report)]))
-
-
-def _digest(path: Path | None) -> str | None:
-    if path is None or not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _preprocessing(

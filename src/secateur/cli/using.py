@@ -3,21 +3,21 @@
 from pathlib import Path
 
 import secateur
-from secateur import train
+from secateur.cli.loading import load_model
 from secateur.cli.options import ModelOptions
 from secateur.cli.session import Answer
 from secateur.cli.splits import samples_of, split_of
-from secateur.cli.subject import open_subject
+from secateur.data.images import open_files
 from secateur.errors import SecateurError
-from secateur.images import open_files
-from secateur.report.mistakes import class_name
 from secateur.report.table import Table
 from secateur.report.tables import facts_table, percent
+from secateur.tasks.classification import predictions
+from secateur.tasks.classification.mistakes import class_name
 
 
 def inspect(model: ModelOptions, ignore: list[str]) -> Answer:
-    subject = open_subject(model)
-    found = secateur.inspect(subject.module(), subject.example, ignore=ignore, device=model.device)
+    loaded = load_model(model)
+    found = secateur.inspect(loaded.module(), loaded.example, ignore=ignore, device=model.device)
     return Answer(found.report, found.tables())
 
 
@@ -25,11 +25,11 @@ def evaluate(model: ModelOptions, data: Path, split: str | None) -> Answer:
     images = split_of(data, split) if split else split_of(data, "test", "val", "all", "train")
     if images.labels is None:
         raise SecateurError(f"{images.source}: has no labels to score against; use `secateur predict`")
-    subject = open_subject(model)
-    subject.require_classifier()
-    dataset = subject.dataset(images, cached=False)
+    loaded = load_model(model)
+    loaded.require_classifier()
+    dataset = loaded.dataset(images, cached=False)
     images.check()
-    found = train.evaluate(subject.model, samples_of(dataset))
+    found = predictions.evaluate(loaded.model, samples_of(dataset))
     report = {
         "model": model.name,
         "data": images.source,
@@ -45,14 +45,14 @@ def evaluate(model: ModelOptions, data: Path, split: str | None) -> Answer:
 
 
 def predict(model: ModelOptions, paths: list[Path], top: int) -> Answer:
-    images, subject = open_files(paths), open_subject(model)
-    subject.require_classifier()
+    images, loaded = open_files(paths), load_model(model)
+    loaded.require_classifier()
     images.check()
-    found = train.predict(subject.model, samples_of(subject.dataset(images, cached=False)), top=top)
+    found = predictions.predict(loaded.model, samples_of(loaded.dataset(images, cached=False)), top=top)
     ranked = zip(found.top_classes.tolist(), found.top_probabilities.tolist(), strict=True)
     guesses = [
         [
-            {"class": class_name(subject.class_names, index), "index": index, "probability": probability}
+            {"class": class_name(loaded.class_names, index), "index": index, "probability": probability}
             for index, probability in zip(indices, probabilities, strict=True)
         ]
         for indices, probabilities in ranked
@@ -67,7 +67,7 @@ def predict(model: ModelOptions, paths: list[Path], top: int) -> Answer:
 
 
 def export(model: ModelOptions, out: Path, force: bool) -> Answer:
-    subject = open_subject(model)
-    difference = secateur.export(subject.module(), subject.example, out, force=force)
+    loaded = load_model(model)
+    difference = secateur.export(loaded.module(), loaded.example, out, force=force)
     facts = {"Written": str(out), "Difference from PyTorch": f"{difference:.1e} of the largest output"}
     return Answer({"file": str(out), "difference": difference}, [facts_table(model.name, facts)])

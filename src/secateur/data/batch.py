@@ -29,6 +29,12 @@ class Batch:
     def size(self) -> int:
         return len(self.listed or next(x for x in self.inputs if x.ndim))
 
+    @property
+    def signature(self) -> str:
+        """Equal for batches with the same shapes and settings, which one recorded pass can serve."""
+        shapes = self.map_inputs(lambda x: torch.empty_like(x, device="meta"))
+        return repr((shapes.args, shapes.kwargs))
+
     def run(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
 

@@ -11,11 +11,11 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from secateur.data import memory
 from secateur.data.batch import Batch
+from secateur.data.images import ImageDataset
 from secateur.data.loaders import from_loader, own_generators_restored, steered
 from secateur.data.reader import BatchReader
 from secateur.data.samples import Samples
 from secateur.errors import SecateurError
-from secateur.images.dataset import ImageDataset
 from secateur.randomness import generators_restored
 
 

@@ -15,6 +15,7 @@ from secateur.errors import SecateurError
 
 CALIBRATION_SAMPLES = 1024
 _MOST_VALIDATED = 5000
+_MOST_GUARDS = 64
 _PASS = 32
 
 
@@ -48,6 +49,32 @@ class Splits:
             self.count_as_fitted(self.train[:CALIBRATION_SAMPLES])
             self.val = self.unfitted(frozen(self.val if self.val.repeatable else self.val.shuffled(seed)))
             self._decided = _flat([self._fingerprints(self.val)])
+        self.steering = self.val
+        """What a method may steer by."""
+        self._guards = 0
+
+    @property
+    def distilled(self) -> Samples:
+        """What a repair and a distillation may see."""
+        return self.train[: len(self.train) - self._guards]
+
+    @property
+    def guard(self) -> Samples:
+        """The rest of `train`, which shows whether a distillation helped."""
+        return self.train[len(self.train) - self._guards :]
+
+    @property
+    def calibration(self) -> Samples:
+        return self.distilled[:CALIBRATION_SAMPLES]
+
+    def hold_out_guard(self) -> None:
+        self._guards = min(_MOST_GUARDS, len(self.train) // 8)
+
+    def halve_val(self, seed: int) -> None:
+        """A method steers by one half, so that it can be judged on the other."""
+        if self.val is not None:
+            shuffled = self.val.shuffled(seed)
+            self.val, self.steering = shuffled[::2], shuffled[1::2]
 
     def _choose_val(self, val: Samples | None, least: int) -> Samples:
         if not (val or self.data).labelled:

@@ -1,8 +1,7 @@
-"""Which channels of a model must go together, found from a real pass, and the cut that removes them."""
+"""Trace: the channels of a model that must go together, found from a real forward pass."""
 
-from secateur.graph.channels import Frozen, Graph, Group, Plan
+from secateur.graph.channels import Frozen, Graph, Group, Selection
 from secateur.graph.parts import Layer
-from secateur.graph.surgery import Cut, apply_cut
 from secateur.graph.tracing import trace, verify
 
-__all__ = ["Cut", "Frozen", "Graph", "Group", "Layer", "Plan", "apply_cut", "trace", "verify"]
+__all__ = ["Frozen", "Graph", "Group", "Layer", "Selection", "trace", "verify"]

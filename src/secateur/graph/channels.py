@@ -1,14 +1,16 @@
-"""A model's channel groups, and the plans that cut them."""
+"""A model's channel groups, and selections of their channels."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from torch import nn
 
-from secateur.graph.parts import Axes, Axis, Layer, Route, relabelled
-from secateur.graph.surgery import Cut, Indices
+from secateur.graph.parts import Axes, Axis, ExecutionPath, Layer, relabelled
+from secateur.graph.slicing import Indices, Slices, slice_tensors
 
-Plan = dict["Group", np.ndarray]
+Selection = dict["Group", np.ndarray]
 """The channels that each group keeps, numbered within the group. A group that is absent keeps all."""
 
 
@@ -18,8 +20,8 @@ class Group:
 
     name: str
     units: np.ndarray
-    cells: np.ndarray
-    """Each channel's cell. All cells must lose the same share, for a `chunk` or a grouped convolution."""
+    partitions: np.ndarray
+    """Each channel's. All partitions must lose the same share, for a `chunk` or a grouped convolution."""
 
     def __repr__(self) -> str:
         return f"Group({self.name}, {self.size} channels)"
@@ -31,13 +33,13 @@ class Group:
     @cached_property
     def step(self) -> int:
         """The fewest channels that can go at once."""
-        return self.size // int(np.gcd.reduce(np.bincount(self.cells)))
+        return self.size // int(np.gcd.reduce(np.bincount(self.partitions)))
 
     @property
     def narrowest(self) -> int:
         """A lone channel would broadcast, or vanish in a `squeeze`, so two is the least."""
         return min(
-            self.size, self.step * (2 if np.bincount(self.cells).min() * self.step == self.size else 1)
+            self.size, self.step * (2 if np.bincount(self.partitions).min() * self.step == self.size else 1)
         )
 
     def widths(self, multiple: int = 1) -> list[int]:
@@ -46,11 +48,11 @@ class Group:
         return [self.size, *(width for width in smaller if width % multiple == 0)]
 
     def removal_order(self, importance: np.ndarray) -> np.ndarray:
-        """Its channels, the least important first, such that each step takes its share from every cell."""
+        """Its channels, the least important first, with each step shared among the partitions."""
         order = np.argsort(importance, kind="stable")
         turn = np.empty(self.size, int)
-        for cell in range(self.cells.max() + 1):
-            members = order[self.cells[order] == cell]
+        for partition in range(self.partitions.max() + 1):
+            members = order[self.partitions[order] == partition]
             turn[members] = np.arange(len(members)) * (self.size // self.step) // len(members)
         return order[np.argsort(turn[order], kind="stable")]
 
@@ -76,20 +78,20 @@ class Graph:
     """From input to output. Their units are consecutive, from 1."""
     frozen: list[Frozen]
     tensors: dict[str, Axes]
-    routes: list[Route]
+    paths: list[ExecutionPath]
     """The example's way through the model in eval mode, then any branches that reach other layers."""
     batch_size: int
 
     @property
-    def route(self) -> Route:
-        return self.routes[0]
+    def path(self) -> ExecutionPath:
+        return self.paths[0]
 
     @cached_property
     def layers(self) -> list[Layer]:
         """Each weight's first use."""
         found: dict[str, Layer] = {}
-        for route in self.routes:
-            for layer in route.layers:
+        for path in self.paths:
+            for layer in path.layers:
                 found.setdefault(layer.weight, layer)
         return list(found.values())
 
@@ -101,26 +103,33 @@ class Graph:
     def groups_on(self, axis: Axis) -> list[Group]:
         return [self.groups[index] for index in np.unique(self.owners[axis]) if index >= 0]
 
-    def survivors(self, plan: Plan) -> np.ndarray:
+    def best(self, importance: Mapping[Group, np.ndarray], widths: Iterable[int]) -> Selection:
+        """The most important channels of each group, for these widths."""
+        return {g: g.best(importance[g], width) for g, width in zip(self.groups, widths, strict=True)}
+
+    def survivors(self, selection: Selection) -> np.ndarray:
         """Whether each unit stays."""
         stays = np.ones(len(self.owners), bool)
-        for group, kept in plan.items():
+        for group, kept in selection.items():
             stays[group.units] = np.isin(np.arange(group.size), kept)
         return stays
 
-    def cut(self, plan: Plan) -> Cut:
-        stays = self.survivors(plan)
+    def slices(self, selection: Selection) -> Slices:
+        stays = self.survivors(selection)
         kept = {
             name: {
                 dim: _indices(stays[a]) for dim, a in enumerate(axes) if a is not None and not stays[a].all()
             }
             for name, axes in self.tensors.items()
         }
-        return Cut({name: dims for name, dims in kept.items() if dims})
+        return {name: dims for name, dims in kept.items() if dims}
 
-    def after(self, plan: Plan) -> "Graph":
+    def sliced(self, model: nn.Module, selection: Selection, *, share_uncut: bool = False) -> nn.Module:
+        return slice_tensors(model, self.slices(selection), share_uncut=share_uncut)
+
+    def after(self, selection: Selection) -> "Graph":
         """The graph of the cut model, with its groups in the same order. Its tapes keep the old sizes."""
-        stays = self.survivors(plan)
+        stays = self.survivors(selection)
         numbers = np.cumsum(stays) - 1
 
         def narrowed(axis: Axis) -> Axis:
@@ -129,14 +138,14 @@ class Graph:
         def share(axes: Axes) -> float:
             return float(np.prod([stays[axis].mean() for axis in axes if axis is not None]))
 
-        routes = [
-            replace(r, macs=[replace(t, count=t.count * share(t.axes)) for t in r.macs]) for r in self.routes
+        paths = [
+            replace(r, macs=[replace(t, count=t.count * share(t.axes)) for t in r.macs]) for r in self.paths
         ]
         return replace(
             self,
-            groups=[Group(g.name, narrowed(g.units), g.cells[stays[g.units]]) for g in self.groups],
+            groups=[Group(g.name, narrowed(g.units), g.partitions[stays[g.units]]) for g in self.groups],
             tensors={name: relabelled(axes, narrowed) for name, axes in self.tensors.items()},
-            routes=[route.relabelled(narrowed) for route in routes],
+            paths=[path.relabelled(narrowed) for path in paths],
         )
 
 

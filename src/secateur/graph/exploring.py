@@ -16,8 +16,8 @@ log = logging.getLogger(__name__)
 MAX_BRANCHES = 16
 
 
-def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
-    """The eval-mode tapes that between them show each layer, and further ones that a cut must not break."""
+def main_pass(model: nn.Module, example: Batch) -> Tape:
+    """The example's own pass, or the reason why the model cannot take it."""
     main = record(model, example)
     if main.failure:
         place, error = main.failure
@@ -27,6 +27,12 @@ def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
             f"{type(model).__name__} has no `forward` and returns no tensor; "
             "if it wraps a network, pass that, as in `wrapper.model`"
         )
+    return main
+
+
+def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
+    """The eval-mode tapes that between them show each layer, and further ones that a cut must not break."""
+    main = main_pass(model, example)
     unseen = {name for name, _ in model.named_parameters()} - _weights(main)
     served, others = [main], list[Tape]()
     for tape in _branches(model, example, main, unseen):
@@ -56,7 +62,7 @@ def _branches(model: nn.Module, example: Batch, main: Tape, unseen: set[str]) ->
             for decision in _alternatives(op.decision, bool(unseen)):
                 if (tried := tried + 1) > MAX_BRANCHES:
                     return
-                other = record(model, example, script=tape, swerve=(index, decision))
+                other = record(model, example, script=tape, forced_branch=(index, decision))
                 if not other.failure and all(other.outline != known.outline for known, _ in found):
                     found.append((other, index + 1))
                     yield other

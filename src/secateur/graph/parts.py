@@ -39,7 +39,7 @@ class Layer:
 
 
 @dataclass(frozen=True, eq=False)
-class Reader:
+class Consumer:
     """An operator that mixes channels, and so feels the loss of one."""
 
     op: int
@@ -58,22 +58,22 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Route:
+class ExecutionPath:
     """One way through the model."""
 
     tape: Tape
     axes: dict[int, Axes] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)
-    readers: list[Reader] = field(default_factory=list)
+    consumers: list[Consumer] = field(default_factory=list)
     macs: list[Term] = field(default_factory=list)
     """For the tape's whole batch."""
 
-    def relabelled(self, change: Callable[[Axis], Axis]) -> "Route":
-        return Route(
+    def relabelled(self, change: Callable[[Axis], Axis]) -> "ExecutionPath":
+        return ExecutionPath(
             self.tape,
             {value: relabelled(axes, change) for value, axes in self.axes.items()},
             [replace(x, inputs=change(x.inputs), outputs=change(x.outputs)) for x in self.layers],
-            [replace(x, units=units) for x in self.readers if (units := change(x.units)).any()],
+            [replace(x, units=units) for x in self.consumers if (units := change(x.units)).any()],
             [replace(x, axes=relabelled(x.axes, change)) for x in self.macs],
         )
 

@@ -10,8 +10,8 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from secateur.graph.copies import copy_of
 from secateur.graph.modes import set_mode
-from secateur.graph.surgery import copy_of
 
 
 def plain_copy(model: nn.Module) -> nn.Module:

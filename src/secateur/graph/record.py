@@ -17,11 +17,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from secateur.data import Batch, tensors_in
+from secateur.graph.copies import copy_of, named_tensors
 from secateur.graph.modes import set_mode
-from secateur.graph.surgery import copy_of, named_tensors
 from secateur.graph.tape import Call, Op, Ref, Tape, Value, execute, operator_name, picked
 
-Swerve = tuple[int, Any] | None
+ForcedBranch = tuple[int, Any] | None
 
 _OWN_FILES = tuple(f"{Path(file).parent.as_posix()}/" for file in (torch.__file__, __file__))
 _RANKINGS = {"topk", "sort", "max", "min"}
@@ -34,7 +34,7 @@ def record(
     *,
     training: bool = False,
     script: Tape | None = None,
-    swerve: Swerve = None,
+    forced_branch: ForcedBranch = None,
 ) -> Tape:
     """Run `model` and leave it as it was. An exception ends the tape, as its `failure`.
 
@@ -46,7 +46,7 @@ def record(
         if isinstance(module, nn.modules.batchnorm._BatchNorm):  # it cannot train on a lone sample
             module.training = False
     batch = batch.map_inputs(torch.clone)
-    recorder = _Recorder(twin, batch, script, swerve)
+    recorder = _Recorder(twin, batch, script, forced_branch)
     tape = recorder.tape
     tape.training = training
     try:
@@ -84,11 +84,13 @@ def _repeatable() -> Iterator[None]:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, model: nn.Module, batch: Batch, script: Tape | None, swerve: Swerve) -> None:
+    def __init__(
+        self, model: nn.Module, batch: Batch, script: Tape | None, forced_branch: ForcedBranch
+    ) -> None:
         super().__init__()
         self.tape = Tape()
         self.running = ""
-        self._script, self._swerve = script.ops if script else [], swerve
+        self._script, self._forced_branch = script.ops if script else [], forced_branch
         self._numbers = WeakIdKeyDictionary()
         self._names = {id(tensor): name for name, tensor in named_tensors(model).items()}
         self.tape.inputs = [self._add(tensor, live=True) for tensor in batch.inputs]
@@ -143,8 +145,8 @@ class _Recorder(TorchDispatchMode):
             or (op.name == "where" and len(arguments) == 1)
         )
         self.tape.dynamic |= steers
-        if self._swerve and index == self._swerve[0]:
-            return self._swerve[1]
+        if self._forced_branch and index == self._forced_branch[0]:
+            return self._forced_branch[1]
         if index >= len(self._script) or self._script[index].func is not op.func:
             return result
         scripted = self._script[index].decision

@@ -115,6 +115,11 @@ class Tape:
                 users[value].append(index)
         return users
 
+    def sole_user(self, value: int) -> int | None:
+        """The only operator that sees this value."""
+        users = self.users.get(value, [])
+        return users[0] if len(users) == 1 and value not in self.outputs else None
+
     def is_used(self, value: int) -> bool:
         return bool(self.users.get(value)) or value in self.outputs
 

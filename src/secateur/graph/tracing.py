@@ -12,16 +12,15 @@ from torch import nn
 
 from secateur.data import Batch
 from secateur.errors import SecateurError
-from secateur.graph.channels import Graph, Group, Plan
+from secateur.graph.channels import Graph, Group, Selection
+from secateur.graph.dependencies import DependencyBuilder
 from secateur.graph.exploring import explore
 from secateur.graph.grouping import group_channels
-from secateur.graph.linker import Linker
-from secateur.graph.parts import Axes, Route
+from secateur.graph.parts import Axes, ExecutionPath
 from secateur.graph.record import record
 from secateur.graph.rules import link, rule_for
 from secateur.graph.rules.elementwise import broadcast
 from secateur.graph.rules.indexing import split, take_range, taken_range
-from secateur.graph.surgery import apply_cut
 from secateur.graph.tape import Op, Tape
 
 
@@ -34,21 +33,27 @@ def trace(model: nn.Module, example: Batch, ignore: Collection[str] = ()) -> Gra
     return tracer.graph
 
 
-def verify(graph: Graph, plan: Plan, pruned: nn.Module, example: Batch) -> None:
+def verify(graph: Graph, selection: Selection, pruned: nn.Module, example: Batch) -> None:
     """Raise unless the cut model runs with exactly the sizes that the graph predicts."""
-    for route in graph.routes:
-        fault = _first_fault(route, graph.survivors(plan), record(pruned, example, script=route.tape))
+    for path in graph.paths:
+        fault = _first_fault(path, graph.survivors(selection), record(pruned, example, script=path.tape))
         if fault:
             raise SecateurError(
                 f"the cut model goes wrong in {fault.place}; add the layer before it to `ignore`"
             )
 
 
+def path_of(model: nn.Module, example: Batch, script: Tape | None = None) -> ExecutionPath:
+    """One pass with its layers and MACs. No trial cut has proved its axes."""
+    tape = record(model, example, script=script)
+    return link(DependencyBuilder([tape], Counter()), tape)
+
+
 @dataclass(frozen=True)
 class _Fault:
     index: int
     place: str
-    sin: str = "hard-codes their number"
+    reason: str = "hard-codes their number"
 
 
 class _Tracer:
@@ -61,70 +66,70 @@ class _Tracer:
         self.link()
 
     def link(self) -> None:
-        self.linker = linker = Linker(self.tapes, self.wrong_guesses)
-        routes = [link(linker, tape) for tape in self.tapes]
-        self._freeze_by_name(routes)
-        self.graph, self.numbers = group_channels(linker, routes, self.served, self.example.size)
-        self.routes = [*self.graph.routes, *(r.relabelled(self.numbers.take) for r in routes[self.served :])]
+        self.builder = builder = DependencyBuilder(self.tapes, self.wrong_guesses)
+        paths = [link(builder, tape) for tape in self.tapes]
+        self._freeze_by_name(paths)
+        self.graph, self.numbers = group_channels(builder, paths, self.served, self.example.size)
+        self.paths = [*self.graph.paths, *(r.relabelled(self.numbers.take) for r in paths[self.served :])]
 
-    def _freeze_by_name(self, routes: list[Route]) -> None:
+    def _freeze_by_name(self, paths: list[ExecutionPath]) -> None:
         for (name, dim), indices, why in self.culprits:
-            axis = self.linker.tensors[name][dim]
+            axis = self.builder.tensors[name][dim]
             assert axis is not None
-            self.linker.freeze([axis.ravel()[indices]], why)
-        for route in routes:
-            for call in route.tape.calls:
+            self.builder.freeze([axis.ravel()[indices]], why)
+        for path in paths:
+            for call in path.tape.calls:
                 if call.module in self.ignore:
-                    outputs: Axes = [layer.outputs for layer in route.layers if layer.op in call.ops]
+                    outputs: Axes = [layer.outputs for layer in path.layers if layer.op in call.ops]
                     if not outputs and call.output is not None:
-                        outputs = route.axes[call.output]
-                    self.linker.freeze(outputs, f"{call.module} is ignored")
-            named = [x for x in route.layers if any(f"{x.weight}.".startswith(f"{n}.") for n in self.ignore)]
-            self.linker.freeze([layer.outputs for layer in named], "the layer is ignored")
+                        outputs = path.axes[call.output]
+                    self.builder.freeze(outputs, f"{call.module} is ignored")
+            named = [x for x in path.layers if any(f"{x.weight}.".startswith(f"{n}.") for n in self.ignore)]
+            self.builder.freeze([layer.outputs for layer in named], "the layer is ignored")
 
     def trials_needed(self) -> int:
         """A wrong guess at a slice's bounds can survive by chance, if the parts get like widths."""
         parted = (
-            route.axes[op.inputs[0]][op["dim"]]
-            for route in self.routes
-            for op in route.tape.ops
-            if op in self.linker.open_guesses and rule_for(op) in (split, take_range)
+            path.axes[op.inputs[0]][op["dim"]]
+            for path in self.paths
+            for op in path.tape.ops
+            if op in self.builder.open_guesses and rule_for(op) in (split, take_range)
         )
         return 8 if any(axis is not None and len(set(self.graph.owners[axis])) > 1 for axis in parted) else 2
 
     def survives_trial(self, seed: int) -> bool:
         """Cut every group. If that goes wrong, learn one thing from it."""
-        plan = _trial_plan(self.graph.groups, seed)
-        for index in range(len(self.routes)):
-            if fault := self._try(index, plan):
+        selection = _trial_selection(self.graph.groups, seed)
+        for index in range(len(self.paths)):
+            if fault := self._try(index, selection):
                 ops = self.tapes[index].ops
-                if fault.index < len(ops) and ops[fault.index] in self.linker.open_guesses:
-                    self.wrong_guesses[self.linker.open_guesses[ops[fault.index]]] += 1
+                if fault.index < len(ops) and ops[fault.index] in self.builder.open_guesses:
+                    self.wrong_guesses[self.builder.open_guesses[ops[fault.index]]] += 1
                 else:
-                    self._freeze(self._culprit(index, plan, fault), f"{fault.place} {fault.sin}")
+                    self._freeze(self._culprit(index, selection, fault), f"{fault.place} {fault.reason}")
                 return False
         return True
 
-    def _try(self, index: int, plan: Plan) -> _Fault | None:
-        cut = apply_cut(self.model, self.graph.cut(plan), share_uncut=True)
+    def _try(self, index: int, selection: Selection) -> _Fault | None:
+        cut = self.graph.sliced(self.model, selection, share_uncut=True)
         tape = record(cut, self.example, training=self.tapes[index].training, script=self.tapes[index])
-        return _first_fault(self.routes[index], self.graph.survivors(plan), tape)
+        return _first_fault(self.paths[index], self.graph.survivors(selection), tape)
 
-    def _culprit(self, index: int, plan: Plan, fault: _Fault) -> Group:
+    def _culprit(self, index: int, selection: Selection, fault: _Fault) -> Group:
         """The group whose cut brings the fault about. Those used last before it are tried first."""
-        route = self.routes[index]
+        path = self.paths[index]
         recent = (
             group
-            for op in reversed(route.tape.ops[: fault.index + 1])
+            for op in reversed(path.tape.ops[: fault.index + 1])
             for value in (*op.inputs, *op.outputs)
-            for axis in route.axes[value]
+            for axis in path.axes[value]
             if axis is not None
             for group in self.graph.groups_on(axis)
         )
-        suspects = list(dict.fromkeys([*recent, *plan]))
+        suspects = list(dict.fromkeys([*recent, *selection]))
 
         def fails(first: int) -> bool:
-            found = self._try(index, {group: plan[group] for group in suspects[:first]})
+            found = self._try(index, {group: selection[group] for group in suspects[:first]})
             return found is not None and found.index <= fault.index
 
         if not suspects or fails(0):
@@ -140,16 +145,16 @@ class _Tracer:
                     self.culprits.append(((name, dim), indices, why))
 
 
-def _trial_plan(groups: list[Group], seed: int) -> Plan:
+def _trial_selection(groups: list[Group], seed: int) -> Selection:
     """Random widths, so that two sizes are not equal by chance."""
     chance = np.random.default_rng(seed)
     return {g: g.best(chance.random(g.size), int(chance.choice(g.widths()[1:]))) for g in groups}
 
 
-def _first_fault(route: Route, stays: np.ndarray, tape: Tape) -> _Fault | None:
-    """The first operator that did not run as the route predicts for the units that stay."""
-    expected = route.tape
-    as_predicted = partial(_as_predicted, route, stays, tape)
+def _first_fault(path: ExecutionPath, stays: np.ndarray, tape: Tape) -> _Fault | None:
+    """The first operator that did not run as the path predicts for the units that stay."""
+    expected = path.tape
+    as_predicted = partial(_as_predicted, path, stays, tape)
     for index, op in enumerate(expected.ops):
         if index == len(tape.ops) and tape.failure:
             return _Fault(index, tape.failure[0])
@@ -172,15 +177,15 @@ def _scalars(tape: Tape, op: Op) -> list[str]:
     ]
 
 
-def _as_predicted(route: Route, stays: np.ndarray, tape: Tape, expected: Op, actual: Op) -> bool:
+def _as_predicted(path: ExecutionPath, stays: np.ndarray, tape: Tape, expected: Op, actual: Op) -> bool:
     if expected.func is not actual.func or len(expected.outputs) != len(actual.outputs):
         return False
     for before, after in zip(expected.outputs, actual.outputs, strict=True):
-        sizes = zip(route.tape.values[before].shape, route.axes[before], strict=True)
+        sizes = zip(path.tape.values[before].shape, path.axes[before], strict=True)
         if tape.values[after].shape != tuple(n if axis is None else stays[axis].sum() for n, axis in sizes):
             return False
     if expected.name in ("slice", "narrow"):
-        axis = route.axes[expected.inputs[0]][expected["dim"]]
+        axis = path.axes[expected.inputs[0]][expected["dim"]]
         if axis is not None:
             start = taken_range(actual, stays[axis].sum()).start
             return bool(start == stays[axis[: taken_range(expected, len(axis)).start]].sum())

@@ -1,11 +1,12 @@
-"""Pruning methods: short recipes over the engine."""
+"""Pruning methods: each goes through the same stages in its own way."""
 
 from secateur.errors import SecateurError
 from secateur.methods.adaptive import Adaptive
 from secateur.methods.auto import Auto
-from secateur.methods.base import Job, Method, Pruned
+from secateur.methods.base import Method
 from secateur.methods.baselines import FPGM, L1
 from secateur.methods.cluster import Cluster
+from secateur.methods.job import Job
 from secateur.methods.rank import Rank
 from secateur.methods.similarity import Similarity
 from secateur.methods.slimming import Slimming
@@ -30,9 +31,9 @@ __all__ = [
     "Adaptive",
     "Auto",
     "Cluster",
+    "EngineConfig",
     "Job",
     "Method",
-    "Pruned",
     "Rank",
     "Similarity",
     "Slimming",

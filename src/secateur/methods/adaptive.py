@@ -7,26 +7,32 @@ from typing import ClassVar
 
 import numpy as np
 
-from secateur import distributed
-from secateur.engine.allocation import Target
-from secateur.engine.filters import l1_norms
+from secateur.allocate import Target
 from secateur.errors import BudgetError, SecateurError
 from secateur.graph import Group
-from secateur.methods.base import Job, Pruned, Pruner
-from secateur.methods.greedy import Progress, Rules, Search
-from secateur.methods.recipe import Recipe
-from secateur.train import Checkpoints
+from secateur.importance import L1Norm
+from secateur.methods.greedy import GreedySearch, Progress, Rules
+from secateur.methods.job import Job
+from secateur.methods.recipe import Recipe, uniform_preview
+from secateur.transforms import Plan
 
 log = logging.getLogger(__name__)
 
 _COMPENSATION_STEPS = 20
 
 
+@dataclass(frozen=True, eq=False)
+class _Scores:
+    importance: dict[Group, np.ndarray]
+    caveat: dict[str, str]
+    waypoints: list[tuple[Target, list[list[int]], Progress]] = field(default_factory=list)
+    """Until a trial meets the target, the search is the same for any, so a deeper one can carry on."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Adaptive(Recipe):
     """Cut each layer step by step, for as long as a step costs almost no accuracy."""
 
-    name: ClassVar[str] = "adaptive"
     default_epochs: ClassVar[float] = 5
     needs_validation: ClassVar[bool] = True
 
@@ -55,43 +61,45 @@ class Adaptive(Recipe):
         self.require("rates", are_shares, "a dict from layer names to shares of 0 or more and under 1")
 
     def check(self, job: Job) -> None:
-        if job.metric is None and not (job.val is not None and job.val.labelled):
+        if job.task.user_metric is None and job.splits.steering is None:
             raise SecateurError("adaptive needs labelled validation data: give `val`, or `evaluate`")
         names = [group.name for group in job.graph.groups]
         if unknown := [name for name in self.rates if name not in names]:
             raise SecateurError(f"adaptive: rates names {unknown[0]!r}; the layers are {', '.join(names)}")
 
-    def study(self, job: Job) -> Pruner:
-        caveat, scores = self._caveat(job), {}
-        for group in job.graph.groups:
-            norms = distributed.agreed(l1_norms(job.model, job.graph, group))
-            scores[group] = (norms - norms.min()) / max(np.ptp(norms), 1e-30)
+    def score(self, job: Job) -> _Scores:
+        norms = L1Norm().of_groups(job.model, job.graph)
+        return _Scores(
+            {g: (x - x.min()) / max(np.ptp(x), 1e-30) for g, x in norms.items()}, self._caveat(job)
+        )
+
+    def preview(self, job: Job, scores: _Scores, target: Target) -> Plan:
+        return uniform_preview(job, target)
+
+    def allocate(self, job: Job, scores: _Scores, target: Target) -> Plan:
+        options, limit = self._options(target, scores.importance)
+        passed = [
+            progress
+            for earlier, its_options, progress in scores.waypoints
+            if (its_options, earlier.cost.unit) == (options, target.cost.unit)
+            and target.limit <= earlier.limit
+        ]
         steps = self.compensation_steps
-        if steps is None:
-            steps = 0 if self.repair else _COMPENSATION_STEPS
+        steps = (0 if self.repair else _COMPENSATION_STEPS) if steps is None else steps
         rules = Rules(self.step, self.least_step, 100 * self.tolerance, steps, self.learning_rate)
-        # Until a trial meets the target, the search is the same for any, so a deeper one can carry on.
-        waypoints: list[tuple[Target, list[list[int]], Progress]] = []
-
-        def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
-            options, limit = self._options(target, scores)
-            passed = [
-                progress
-                for earlier, its_options, progress in waypoints
-                if (its_options, earlier.cost.unit) == (options, target.cost.unit)
-                if target.limit <= earlier.limit
-            ]
-            search = Search(self, rules, job, scores, options, target)
-            start = max(passed, key=lambda progress: len(progress.steps), default=None)
-            stage, found = search.run(start, checkpoints / "search")
-            waypoints.append((target, options, search.waypoint))
-            if limit > self.score_limit:
-                raised = {"step": 0, "setting": "score_limit", "value": limit}
-                found = replace(found, relaxations=[raised, *found.relaxations])
-            notes = {"steps": found.steps, "relaxations": found.relaxations, "search_images": found.images}
-            return self.finish(job, stage, checkpoints, notes | caveat)
-
-        return prune
+        search = GreedySearch(self, rules, job, scores.importance, options, target)
+        found = search.run(max(passed, key=lambda x: len(x.steps), default=None), job.checkpoints / "search")
+        scores.waypoints.append((target, options, search.waypoint))
+        raised = [{"step": 0, "setting": "score_limit", "value": limit}] * (limit > self.score_limit)
+        notes = {
+            "steps": found.steps,
+            "relaxations": raised + found.relaxations,
+            "search_images": found.images,
+        }
+        plan = Plan.keeping(
+            job.graph, job.graph.best(scores.importance, found.widths), **notes, **scores.caveat
+        )
+        return plan if search.compensates else replace(plan, trained=found.base.model)
 
     def _options(self, target: Target, scores: dict[Group, np.ndarray]) -> tuple[list[list[int]], float]:
         """Each layer's allowed widths, and the score limit: doubled if the target is out of its reach."""
@@ -117,12 +125,12 @@ class Adaptive(Recipe):
             limit *= 2
 
     def _caveat(self, job: Job) -> dict[str, str]:
-        needed = math.ceil(1 / self.tolerance)
-        if job.metric is not None or job.val is None or len(job.val) >= needed:
+        needed, val = math.ceil(1 / self.tolerance), job.splits.steering
+        if job.task.user_metric is not None or val is None or len(val) >= needed:
             return {}
         caveat = (
-            f"{len(job.val)} validation samples cannot resolve {100 * self.tolerance:g} points: "
-            f"one sample is {100 / len(job.val):.2g} points, and it takes {needed}"
+            f"{len(val)} validation samples cannot resolve {100 * self.tolerance:g} points: "
+            f"one sample is {100 / len(val):.2g} points, and it takes {needed}"
         )
         log.warning("adaptive: %s", caveat)
         return {"caveat": caveat}

@@ -1,79 +1,89 @@
 """`auto`: least-squares selection, widths from measured damage, and closed-form repair."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
+from torch import nn
 
-from secateur.engine.allocation import Front, Target
-from secateur.engine.blocks import Block
-from secateur.engine.calibration import Calibration
-from secateur.engine.damage import damage_curves, lasting_shares
-from secateur.engine.repair import cut_and_repair
-from secateur.engine.statistics import gather
-from secateur.engine.surgeon import removal_orders
+from secateur.allocate import ParetoFront, Target
+from secateur.calibration.batches import Calibration
+from secateur.calibration.config import EngineConfig
+from secateur.calibration.curvature import collect_curvature
+from secateur.calibration.statistics import Statistics
+from secateur.data.splits import CALIBRATION_SAMPLES
 from secateur.errors import SecateurError
-from secateur.methods.base import CALIBRATION_SAMPLES, Job, Method, Pruned, Pruner
-from secateur.train import Checkpoints
+from secateur.graph import Group
+from secateur.importance import Importance, OptimalBrainSurgeon
+from secateur.importance.damage import damage_curves, lasting_shares, uncorrelated_terms
+from secateur.methods.base import Method, Notes
+from secateur.methods.job import Job
+from secateur.reconstruct import refit
+from secateur.transforms import Plan, RemoveBlocks
 
-_FOR_STATISTICS = 384
-_FOR_DAMAGE = 192
 _CURVE_POINTS = 33
+
+
+@dataclass(frozen=True, eq=False)
+class _Scores:
+    calibration: Calibration
+    statistics: Statistics
+    importance: dict[Group, np.ndarray]
+    damage: list[np.ndarray]
+    fronts: dict[Hashable, ParetoFront] = field(default_factory=dict)
+    """One serves all the targets that differ only in their limit."""
 
 
 @dataclass(frozen=True)
 class Auto(Method):
-    name: ClassVar[str] = "auto"
     removes_blocks: ClassVar[bool] = True
 
     samples: int = CALIBRATION_SAMPLES
     """The most calibration samples to use."""
+    importance: Importance = field(default_factory=OptimalBrainSurgeon)
+    config: EngineConfig = field(default_factory=EngineConfig)
 
     def __post_init__(self) -> None:
         if self.samples < 1:
             raise SecateurError(f"auto: samples must be at least 1, not {self.samples}")
+        if not isinstance(self.importance, Importance):
+            raise SecateurError(
+                f"auto: importance must be an instance of Importance, not {self.importance!r}"
+            )
 
-    def study(self, job: Job) -> Pruner:
-        return _Study(job, self.samples)
+    def score(self, job: Job) -> _Scores:
+        graph, config, samples = job.graph, self.config, job.splits.distilled[: self.samples]
+        calibration = Calibration(job.model, graph, samples, config)
+        held_out = min(config.damage_samples, -(-len(samples) // 3))
+        fitted = samples[: max(1, min(config.statistics_samples, len(samples) - held_out))]
+        statistics, curvatures = collect_curvature(calibration, job.task, fitted)
+        importance = self.importance.of_groups(job.model, graph, curvatures, config)
+        terms = uncorrelated_terms(graph, curvatures, [g.removal_order(x) for g, x in importance.items()])
+        del curvatures  # their matrices are large
+        curves = damage_curves(calibration, job.task, samples[-held_out:], statistics, terms)
+        damage = [
+            x * share for x, share in zip(curves, lasting_shares(graph, config.lasting_share), strict=True)
+        ]
+        return _Scores(calibration, statistics, importance, damage)
 
-
-class _Study:
-    def __init__(self, job: Job, most_samples: int) -> None:
-        self.job, samples = job, job.fitted[:most_samples]
-        self.calibration = Calibration(job.model, job.graph, samples)
-        held_out = min(_FOR_DAMAGE, -(-len(samples) // 3))
-        fitted = samples[: max(1, min(_FOR_STATISTICS, len(samples) - held_out))]
-        self.inflows = gather(self.calibration, fitted, gradients=True)
-        self.orders = removal_orders(job.graph, self.inflows)
-        curves = damage_curves(self.calibration, samples[-held_out:], self.inflows, self.orders)
-        self.damage = [curve * share for curve, share in zip(curves, lasting_shares(job.graph), strict=True)]
-        self._fronts: dict[object, Front] = {}
-
-    def sketch(self, target: Target) -> tuple[np.ndarray, list[Block]]:
+    def allocate(self, job: Job, scores: _Scores, target: Target) -> Plan:
         choices = target.cost, target.round_to, target.graded, *target.blocks
-        if choices not in self._fronts:
-            self._fronts[choices] = Front(target, self.damage)
-        return self._fronts[choices].under(target.limit)
+        if choices not in scores.fronts:
+            scores.fronts[choices] = ParetoFront(target, scores.damage, self.config)
+        widths, blocks = scores.fronts[choices].under(target.limit)
+        return Plan.keeping(
+            job.graph,
+            job.graph.best(scores.importance, widths),
+            RemoveBlocks([block.name for block in blocks]),
+            calibration_samples=len(scores.calibration.samples),
+            damage={g.name: _points(curve) for g, curve in zip(job.graph.groups, scores.damage, strict=True)},
+        )
 
-    def __call__(self, target: Target, checkpoints: Checkpoints) -> Pruned:
-        widths, blocks = self.sketch(target)
-        kept = (np.sort(order[-width:]) for order, width in zip(self.orders, widths, strict=True))
-        plan = dict(zip(self.job.graph.groups, kept, strict=True))
-        model = cut_and_repair(self.calibration, plan, self.inflows, blocks)
-        notes = {
-            "calibration_samples": len(self.calibration.samples),
-            "damage": _curves(self.job, self.damage),
-        }
-        notes |= self.job.train_finally(model, checkpoints, self.job.teacher(plan))
-        return Pruned(model, plan, notes, [block.name for block in blocks])
+    def reconstruct(self, job: Job, scores: _Scores, plan: Plan, model: nn.Module) -> None:
+        refit(scores.calibration, plan, model, scores.statistics)
 
 
-def _curves(job: Job, damage: list[np.ndarray]) -> dict[str, Any]:
-    curves = {}
-    for group, curve in zip(job.graph.groups, damage, strict=True):
-        removed = np.unique(np.linspace(0, group.size, _CURVE_POINTS).round().astype(int))
-        curves[group.name] = {
-            "removed": removed.tolist(),
-            "damage": [float(f"{x:.3g}") for x in curve[removed]],
-        }
-    return curves
+def _points(curve: np.ndarray) -> Notes:
+    removed = np.unique(np.linspace(0, len(curve) - 1, _CURVE_POINTS).round().astype(int))
+    return {"removed": removed.tolist(), "damage": [float(f"{x:.3g}") for x in curve[removed]]}

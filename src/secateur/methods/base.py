@@ -1,128 +1,45 @@
-"""What a method is given, and what it gives back."""
+"""A pruning method: it plans for a target, and recovers a plan."""
 
+import json
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from dataclasses import is_dataclass
+from typing import Any, ClassVar
 
-import numpy as np
 from torch import nn
 
-from secateur.data import Batch, Samples, Splits
-from secateur.data.splits import CALIBRATION_SAMPLES
-from secateur.engine.allocation import Target
-from secateur.engine.blocks import Block
-from secateur.graph import Graph, Plan
-from secateur.graph.surgery import copy_of, with_weights_of
-from secateur.train import Checkpoints, Teacher, Training, evaluate, fit
+from secateur.allocate import Target
+from secateur.calibration.batches import Calibration
+from secateur.graph import Selection
+from secateur.graph.copies import copy_of, with_weights_of
+from secateur.importance import Importance
+from secateur.methods.job import Job
+from secateur.reconstruct import refit
+from secateur.train import History, Teacher, Training, fit
 from secateur.train.distillation import distance
-from secateur.train.objective import Loss
-from secateur.train.settings import FEW_SAMPLES
+from secateur.transforms import Plan
 
 log = logging.getLogger(__name__)
 
-_FOR_JUDGING = 64
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    model: nn.Module
-    """A plain float32 copy of the user's model, on the working device. Nothing changes it."""
-    graph: Graph
-    splits: Splits
-    data: Samples
-    """What may be fitted on, in random order."""
-    val: Samples | None
-    training: Training
-    """The final training. With no epochs, there is none."""
-    metric: Callable[[nn.Module], float] | None = None
-    loss: Loss | None = None
-    seed: int = 0
-    checkpoints: Checkpoints = field(default_factory=Checkpoints)
-
-    @property
-    def calibration(self) -> Samples:
-        return self.fitted[:CALIBRATION_SAMPLES]
-
-    @property
-    def has_few_samples(self) -> bool:
-        """Too few to fine-tune a repaired model on their labels, and no loss of the user's to do it by."""
-        return len(self.data) < FEW_SAMPLES and self.loss is None
-
-    @property
-    def fitted(self) -> Samples:
-        """What a repair and a distillation may see. On few samples, the rest are left to judge them by."""
-        judging = min(_FOR_JUDGING, len(self.data) // 8) if self.trains and self.has_few_samples else 0
-        return self.data[: len(self.data) - judging]
-
-    @property
-    def example(self) -> Batch:
-        """A small batch, on the model's device."""
-        return self.data.example().to(next(self.model.parameters()).device)
-
-    @property
-    def trains(self) -> bool:
-        return bool(self.training.epochs if self.training.steps is None else self.training.steps)
-
-    def score(self, model: nn.Module) -> float:
-        """The user's metric, or else accuracy on `val` in percent."""
-        if self.metric is not None:
-            return self.metric(model)
-        assert self.val is not None
-        return evaluate(model, self.val).accuracy
-
-    def teacher(self, plan: Plan) -> Teacher:
-        return Teacher.of(self.model, self.graph, plan)
-
-    def train_finally(
-        self, model: nn.Module, checkpoints: Checkpoints, teacher: Teacher | None
-    ) -> dict[str, Any]:
-        """Train `model` in place, and give the notes on it. Distillation that does harm is undone."""
-        if not self.trains:
-            return {}
-        samples = self.data if teacher is None else self.fitted
-        unseen = self.data[len(samples) :]
-        before = copy_of(model) if len(unseen) else None
-        options: dict[str, Any] = {"teacher": teacher, "loss": self.loss, "seed": self.seed}
-        history = fit(model, samples, self.training, **options, checkpoints=checkpoints / "final")
-        if before is None:
-            return {"training": history.to_json()}
-        if not (helped := distance(model, self.model, unseen) < distance(before, self.model, unseen)):
-            log.warning("training took the model further from the original, so it is undone")
-            with_weights_of(before, model)
-        return {"training": history.to_json(), "training_kept": helped}
-
-
-@dataclass(frozen=True, eq=False)
-class Pruned:
-    model: nn.Module
-    plan: Plan
-    """In terms of the job's graph."""
-    notes: dict[str, Any] = field(default_factory=dict)
-    """The method's decisions, as JSON."""
-    blocks: list[str] = field(default_factory=list)
-    """The submodules that became `nn.Identity`."""
-
-
-Pruner = Callable[[Target, Checkpoints], Pruned]
-
-
-@runtime_checkable
-class Sketcher(Protocol):
-    """A pruner that can tell quickly what shape it would give the model."""
-
-    def sketch(self, target: Target) -> tuple[np.ndarray, list[Block]]:
-        """The widths, and the blocks that go."""
+Notes = dict[str, Any]
+"""JSON for the report."""
 
 
 class Method(ABC):
-    """A method's settings. Each is a frozen dataclass."""
+    """Its attributes are its settings. Only `allocate` has to be written."""
 
     name: ClassVar[str]
+    """By default the class's own, in lower case."""
     default_epochs: ClassVar[float] = 0
     needs_validation: ClassVar[bool] = False
     removes_blocks: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        cls.name = vars(cls).get("name", cls.__name__.lower())
+
+    @property
+    def settings(self) -> Notes:
+        return json.loads(json.dumps(vars(self), default=_described, skipkeys=True))
 
     @property
     def trains_early(self) -> bool:
@@ -137,6 +54,55 @@ class Method(ABC):
     def check(self, job: Job) -> None:  # noqa: B027
         """Raise, before any work, if the job lacks something that the method needs."""
 
+    def score(self, job: Job) -> Any:
+        """The work that no budget affects. The other stages are given what this returns."""
+        return None
+
     @abstractmethod
-    def study(self, job: Job) -> Pruner:
-        """Do the work that no budget affects. A search may then try several targets."""
+    def allocate(self, job: Job, scores: Any, target: Target) -> Plan:
+        """A search may ask for several targets."""
+
+    def preview(self, job: Job, scores: Any, target: Target) -> Plan:
+        """A plan of about that shape, only to be timed. It saves a method that is slow to allocate."""
+        return self.allocate(job, scores, target)
+
+    def recover(self, job: Job, scores: Any, plan: Plan) -> tuple[nn.Module, Notes]:
+        """The finished model."""
+        model = plan.apply(job.model)
+        self.reconstruct(job, scores, plan, model)
+        return model, plan.notes | self.fine_tune(job, plan, model)
+
+    def reconstruct(self, job: Job, scores: Any, plan: Plan, model: nn.Module) -> None:
+        refit(Calibration(job.model, job.graph, job.splits.calibration), plan, model)
+
+    def fine_tune(self, job: Job, plan: Plan, model: nn.Module) -> Notes:
+        """Distillation that does harm is undone."""
+        if not job.training.has_steps:
+            return {}
+        teacher, guard = self.teacher(job, plan.selection), job.splits.guard
+        before = copy_of(model) if teacher and len(guard) else None
+        history = train(job.within("final"), model, job.training, teacher)
+        if before is None:
+            return {"training": history.to_json()}
+        now, was = (distance(job.task, x, job.model, guard) for x in (model, before))
+        if not now < was:
+            log.warning("training took the model further from the original, so it is undone")
+            with_weights_of(before, model)
+        return {"training": history.to_json(), "training_kept": now < was}
+
+    def teacher(self, job: Job, selection: Selection) -> Teacher | None:
+        """None trains on the targets alone."""
+        return Teacher.of(job.model, job.graph, selection)
+
+
+def train(job: Job, model: nn.Module, settings: Training, teacher: Teacher | None) -> History:
+    samples = job.splits.train if teacher is None else job.splits.distilled
+    return fit(
+        model, samples, settings, task=job.task, teacher=teacher, seed=job.seed, checkpoints=job.checkpoints
+    )
+
+
+def _described(setting: Any) -> Any:
+    if isinstance(setting, Importance) or is_dataclass(setting):
+        return {"type": type(setting).__name__, **vars(setting)}
+    return getattr(setting, "__name__", type(setting).__name__)

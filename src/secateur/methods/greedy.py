@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from secateur.engine.allocation import Target
-from secateur.engine.trials import Compensator
-from secateur.graph import Group, Plan
-from secateur.graph.surgery import copy_of
-from secateur.methods.base import Job
-from secateur.methods.recipe import Recipe, Stage, briefly, keeping_best
-from secateur.methods.scoring import ROUNDING, Scorer
+from secateur.allocate import Target
+from secateur.calibration.batches import Calibration
+from secateur.graph import Group, Selection
+from secateur.methods.job import Job
+from secateur.methods.recipe import PartialCut, Recipe
 from secateur.progress import track
+from secateur.reconstruct import Compensator
+from secateur.tasks.scoring import ROUNDING
 from secateur.train import Checkpoints
 
 _SWEEP_SHARE = 0.15
@@ -37,7 +37,7 @@ class Rules:
 class Progress:
     """A trial cuts a copy, so to reject it is to keep what is here."""
 
-    base: Stage
+    base: PartialCut
     """The model that trials cut: as the sweep began, or as the last accepted trial trained it."""
     widths: list[int]
     sweep: int
@@ -51,7 +51,7 @@ class Progress:
     relaxations: list[dict[str, Any]] = field(default_factory=list)
 
 
-class Search:
+class GreedySearch:
     waypoint: Progress
     """The last progress that owed nothing to the target."""
 
@@ -66,15 +66,14 @@ class Search:
     ) -> None:
         self.method, self.rules, self.job = method, rules, job
         self.scores, self.options, self.target = scores, options, target
-        self._folds = method.repair and not rules.compensation_steps
+        self.compensates = method.repair and not rules.compensation_steps
         self._target_mattered = False
 
-    def run(self, start: Progress | None, checkpoints: Checkpoints) -> tuple[Stage, Progress]:
-        """A stage with a model of its own, and the way to it."""
+    def run(self, start: Progress | None, checkpoints: Checkpoints) -> Progress:
         widths = [widths[0] for widths in self.options]
         self.waypoint = now = start or Progress(self._afresh(widths), widths, 1, self._cost(widths))
         if saved := checkpoints.load():
-            now = Progress(**saved | {"base": Stage.restored(self.job, saved["base"])})
+            now = Progress(**saved | {"base": PartialCut.restored(self.job, saved["base"])})
             self._target_mattered = True
         self._begin(now)
         for milestone in track(
@@ -87,26 +86,29 @@ class Search:
                     self.waypoint = now
                 if checkpoints.due or self._is_met(now.widths):
                     checkpoints.save(vars(now) | {"base": now.base.state()})
-        stage = self._afresh(now.widths) if self._folds else replace(now.base, model=copy_of(now.base.model))
-        return stage, now
+        return now
 
-    def _afresh(self, widths: list[int]) -> Stage:
-        """One repair of the whole cut, against the original, also mends what the trials' folds left."""
-        return self.method.cut(self.job, Stage.whole(self.job), keeping_best(self.scores, np.array(widths)))
+    def _afresh(self, widths: list[int]) -> PartialCut:
+        """One repair of the whole cut, against the original, also mends what compensation has left."""
+        return self.method.cut_further(
+            self.job, PartialCut.whole(self.job), self.job.graph.best(self.scores, widths)
+        )
 
     def _begin(self, now: Progress) -> None:
         model = now.base.model
-        if self._folds:
-            self._compensated = Compensator(model, now.base.graph, self.job.calibration[:_FOR_STATISTICS])
-            model = self._compensated(self._plan(now.base, now.widths))
-        self._scorer = Scorer(self.job, hardest_for=now.base.model if self._folds else self.job.model)
+        if self.compensates:
+            samples = self.job.splits.calibration[:_FOR_STATISTICS]
+            self._compensated = Compensator(Calibration(model, now.base.graph, samples))
+            model = self._compensated(self._selection(now.base, now.widths))
+        like = now.base.model if self.compensates else self.job.model
+        self._scorer = self.job.task.scorer(self.job.splits.steering, self.job.model, like)
         self._current = self._scorer(model)
 
     def _next_sweep(self, now: Progress) -> Progress:
         near = _WORTH_RETRYING * min(now.prices.values())
         prices = {layer: price for layer, price in now.prices.items() if price > near}
         now = replace(now, sweep=now.sweep + 1, sweep_cost=self._cost(now.widths), prices=prices)
-        if self._folds:
+        if self.compensates:
             self._begin(now := replace(now, base=self._afresh(now.widths)))
         return now
 
@@ -124,17 +126,20 @@ class Search:
         rules, group, widened = self.rules, self.job.graph.groups[layer], layer in now.prices
         share = now.shares.get(layer, rules.step)
         widths = self._stepped(now, layer, share)
-        plan, base, images = self._plan(now.base, widths), now.base, 0
-        if self._folds:
-            model = self._compensated(plan)
+        selection, base, images = self._selection(now.base, widths), now.base, 0
+        if self.compensates:
+            model = self._compensated(selection)
         else:
-            base = self.method.cut(self.job, base, plan)
-            # With batch statistics, the drop would be mostly their drift and not the cut's.
-            settings = briefly(self.job, rules.compensation_steps, rules.learning_rate)
-            settings = replace(settings, keep_statistics=True, constant_rate=True)
-            model, images = (
-                base.model,
-                self.method.train(self.job, base, settings, turn=len(now.steps)).images,
+            base = self.method.cut_further(self.job, base, selection)
+            model = base.model
+            images = self.method.train_briefly(
+                self.job,
+                base,
+                len(now.steps),
+                steps=rules.compensation_steps,
+                learning_rate=rules.learning_rate,
+                constant_rate=True,
+                keep_statistics=True,  # else the drop would be mostly their drift, and not the cut's
             )
         trial = self._scorer(model, self._current, math.inf if widened else rules.tolerance)
         drop = self._current.score - trial.score
@@ -171,8 +176,8 @@ class Search:
                 break
         return widths
 
-    def _plan(self, base: Stage, widths: list[int]) -> Plan:
-        kept = keeping_best(self.scores, np.array(widths)).values()
+    def _selection(self, base: PartialCut, widths: list[int]) -> Selection:
+        kept = self.job.graph.best(self.scores, widths).values()
         return {
             g: np.searchsorted(old, new)
             for g, old, new in zip(base.graph.groups, base.kept, kept, strict=True)

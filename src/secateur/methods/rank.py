@@ -4,29 +4,33 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from secateur.engine.allocation import Target
-from secateur.engine.calibration import Calibration
-from secateur.engine.maps import Reconstruction, ranks_and_energies
+from secateur.allocate import Target, in_proportion
+from secateur.calibration.batches import Calibration
 from secateur.errors import BudgetError
-from secateur.graph import Group, Plan
-from secateur.methods.base import Job, Pruned, Pruner
-from secateur.methods.recipe import Recipe, Stage, in_proportion, keeping_best
+from secateur.graph import Group, Selection
+from secateur.importance.feature_maps import Reconstruction, ranks_and_energies
+from secateur.methods.job import Job
+from secateur.methods.recipe import Recipe
 from secateur.progress import track
-from secateur.train import Checkpoints
+from secateur.transforms import Plan
 
 _THRESHOLDS = (1e-6, 1e2)
 _BISECTIONS = 10
 
 
+class _Scores(NamedTuple):
+    ranks: np.ndarray
+    importance: dict[Group, np.ndarray]
+    reconstruction: Reconstruction
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rank(Recipe):
     """Remove each layer's inputs, the lowest rank first, until its output's error reaches a threshold."""
-
-    name: ClassVar[str] = "rank"
 
     samples: int = 64
     """The most calibration samples to use."""
@@ -37,26 +41,24 @@ class Rank(Recipe):
         super().__post_init__()
         self.require("samples", self.samples >= 1, "at least 1")
 
-    def study(self, job: Job) -> Pruner:
-        groups, calibration = job.graph.groups, Calibration(job.model, job.graph, job.data[: self.samples])
+    def score(self, job: Job) -> _Scores:
+        calibration = Calibration(job.model, job.graph, job.splits.train[: self.samples])
         ranks, energies = ranks_and_energies(calibration)
-        importance = {g: np.lexsort((energies[g.units], ranks[g.units])).argsort() for g in groups}
-        reconstruction = Reconstruction(calibration)
+        importance = {g: np.lexsort((energies[g.units], ranks[g.units])).argsort() for g in job.graph.groups}
+        return _Scores(ranks, importance, Reconstruction(calibration))
 
-        def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
-            under = partial(_widths_under, reconstruction, importance, target)
-            if (threshold := self.threshold) is None:
-                threshold, widths = _search(under, target)
-            elif not target.is_met(widths := under(threshold)):
-                raise BudgetError(
-                    f"rank: threshold {threshold:g} leaves {target.cost(widths):,.0f} {target.cost.unit}, "
-                    f"over the budget of {target.limit:,.0f}; raise it, or leave it to be searched"
-                )
-            plan = keeping_best(importance, widths)
-            notes = {"error_threshold": threshold, "layers": _layers(reconstruction, plan, ranks)}
-            return self.finish(job, self.cut(job, Stage.whole(job), plan), checkpoints, notes)
-
-        return prune
+    def allocate(self, job: Job, scores: _Scores, target: Target) -> Plan:
+        under = partial(_widths_under, scores.reconstruction, scores.importance, target)
+        if (threshold := self.threshold) is None:
+            threshold, widths = _search(under, target)
+        elif not target.is_met(widths := under(threshold)):
+            raise BudgetError(
+                f"rank: threshold {threshold:g} leaves {target.cost(widths):,.0f} {target.cost.unit}, "
+                f"over the budget of {target.limit:,.0f}; raise it, or leave it to be searched"
+            )
+        selection = job.graph.best(scores.importance, widths)
+        layers = _layers(scores.reconstruction, selection, scores.ranks)
+        return Plan.keeping(job.graph, selection, error_threshold=threshold, layers=layers)
 
 
 def _search(under: Callable[[float], np.ndarray], target: Target) -> tuple[float | None, np.ndarray]:
@@ -93,10 +95,10 @@ def _widths_under(
     return np.array([widths[group] for group in options], int)
 
 
-def _layers(reconstruction: Reconstruction, plan: Plan, ranks: np.ndarray) -> list[dict[str, Any]]:
+def _layers(reconstruction: Reconstruction, selection: Selection, ranks: np.ndarray) -> list[dict[str, Any]]:
     layers = []
     for group in reconstruction.sweep():
-        error = reconstruction.error(group, plan[group])
+        error = reconstruction.error(group, selection[group])
         layers.append({"group": group.name, "mean_rank": float(ranks[group.units].mean()), "error": error})
-        reconstruction.settle(group, plan[group])
+        reconstruction.settle(group, selection[group])
     return layers

@@ -1,7 +1,6 @@
 """What the published methods and the baselines share: two options, the cut, and the way they train."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, get_args
 
@@ -9,17 +8,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateur.engine.allocation import Target, by_priority
-from secateur.engine.calibration import Calibration
-from secateur.engine.repair import cut_and_repair
-from secateur.engine.trials import Compensator
+from secateur.allocate import Target, uniformly
+from secateur.calibration.batches import Calibration
+from secateur.calibration.config import EngineConfig
 from secateur.errors import SecateurError
-from secateur.graph import Graph, Group, Plan, apply_cut
-from secateur.methods.base import Job, Method, Pruned
-from secateur.train import Checkpoints, History, Teacher, Training, fit
-from secateur.train.labels import class_labels
+from secateur.graph import Graph, Selection
+from secateur.graph.copies import with_weights_of
+from secateur.methods.base import Method, train
+from secateur.methods.job import Job
+from secateur.reconstruct import Compensator, refit
+from secateur.train import Checkpoints, Teacher
+from secateur.transforms import Plan
 
-_FOR_FOLDING = 256
 _KINDS: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number of 0 or more",
@@ -28,7 +28,7 @@ _KINDS: dict[Any, str] = {
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class PartialCut:
     """A model on its way down, for methods that cut more than once."""
 
     model: nn.Module
@@ -38,27 +38,22 @@ class Stage:
     """Each group's channels, numbered as in the job's graph."""
 
     @classmethod
-    def whole(cls, job: Job, model: nn.Module | None = None) -> "Stage":
-        groups = job.graph.groups
-        return cls(job.model if model is None else model, job.graph, [np.arange(g.size) for g in groups])
+    def whole(cls, job: Job) -> "PartialCut":
+        return cls(job.model, job.graph, [np.arange(group.size) for group in job.graph.groups])
 
-    @property
-    def widths(self) -> np.ndarray:
-        return np.array([len(channels) for channels in self.kept], int)
-
-    def plan(self, job: Job) -> Plan:
+    def selection(self, job: Job) -> Selection:
         return dict(zip(job.graph.groups, self.kept, strict=True))
 
     def state(self) -> dict[str, Any]:
         return {"weights": self.model.state_dict(), "kept": [torch.from_numpy(x) for x in self.kept]}
 
     @classmethod
-    def restored(cls, job: Job, state: dict[str, Any]) -> "Stage":
+    def restored(cls, job: Job, state: dict[str, Any]) -> "PartialCut":
         kept = [channels.numpy() for channels in state["kept"]]
-        plan = dict(zip(job.graph.groups, kept, strict=True))
-        model = apply_cut(job.model, job.graph.cut(plan))
+        selection = dict(zip(job.graph.groups, kept, strict=True))
+        model = job.graph.sliced(job.model, selection)
         model.load_state_dict(state["weights"])
-        return cls(model, job.graph.after(plan), kept)
+        return cls(model, job.graph.after(selection), kept)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,60 +74,40 @@ class Recipe(Method):
         if not holds:
             raise SecateurError(f"{self.name}: {setting} must be {wanted}, not {getattr(self, setting)!r}")
 
-    def cut(self, job: Job, stage: Stage, plan: Plan, *, refit: bool = True) -> Stage:
-        """A new stage, with a model of its own. `plan` is in terms of the stage's graph.
+    def reconstruct(self, job: Job, scores: Any, plan: Plan, model: nn.Module) -> None:
+        if plan.trained is not None:
+            with_weights_of(plan.trained, model)
+        elif self.repair:
+            super().reconstruct(job, scores, plan, model)
 
-        Without `refit`, a repair only folds the lost channels into their readers.
-        """
-        if not self.repair or stage.graph.survivors(plan).all():
-            model = apply_cut(stage.model, stage.graph.cut(plan))
-        elif refit:
-            model = cut_and_repair(Calibration(stage.model, stage.graph, job.calibration), plan)
-        else:
-            model = Compensator(stage.model, stage.graph, job.calibration[:_FOR_FOLDING])(plan)
-        kept = [old[plan.get(g, slice(None))] for g, old in zip(stage.graph.groups, stage.kept, strict=True)]
-        return Stage(model, stage.graph.after(plan), kept)
+    def teacher(self, job: Job, selection: Selection) -> Teacher | None:
+        wanted = self.repair and job.task.has_few(job.splits.train) if self.distil is None else self.distil
+        return super().teacher(job, selection) if wanted or not is_supervised(job) else None
 
-    def teacher(self, job: Job, stage: Stage) -> Teacher | None:
-        wanted = self.repair and job.has_few_samples if self.distil is None else self.distil
-        return job.teacher(stage.plan(job)) if wanted or not is_supervised(job) else None
+    def cut_further(
+        self, job: Job, cut: PartialCut, selection: Selection, *, refits: bool = True
+    ) -> PartialCut:
+        """`selection` is in terms of the cut's graph. Unless it `refits`, a repair only compensates."""
+        graph, samples = cut.graph, job.splits.calibration
+        model = graph.sliced(cut.model, selection)
+        if self.repair and refits:
+            refit(Calibration(cut.model, graph, samples), Plan.keeping(graph, selection), model)
+        elif self.repair:
+            few = samples[: EngineConfig.compensation_samples]
+            model = Compensator(Calibration(cut.model, graph, few))(selection)
+        kept = [old[selection.get(g, slice(None))] for g, old in zip(graph.groups, cut.kept, strict=True)]
+        return PartialCut(model, graph.after(selection), kept)
 
-    def train(
-        self,
-        job: Job,
-        stage: Stage,
-        settings: Training,
-        checkpoints: Checkpoints | None = None,
-        turn: int = 0,
-    ) -> History:
-        """Train the stage's model before the final training. Each `turn` draws other batches."""
-        teacher = self.teacher(job, stage)
-        options: dict[str, Any] = {"teacher": teacher, "loss": job.loss, "seed": job.seed + 1 + turn}
-        samples = job.data if teacher is None else job.fitted
-        return fit(stage.model, samples, settings, **options, checkpoints=checkpoints)
-
-    def finish(self, job: Job, stage: Stage, checkpoints: Checkpoints, notes: Mapping[str, Any]) -> Pruned:
-        """Give the stage's own model its final training."""
-        training = job.train_finally(stage.model, checkpoints, self.teacher(job, stage))
-        return Pruned(stage.model, stage.plan(job), {**notes, **training})
+    def train_briefly(self, job: Job, cut: PartialCut, turn: int, **settings: Any) -> int:
+        """With the final training's batch size and augmentation. Gives the images; each `turn` has others."""
+        job = replace(job, seed=job.seed + 1 + turn, checkpoints=Checkpoints())
+        training = replace(job.training, until_converged=False, **settings)
+        return train(job, cut.model, training, self.teacher(job, cut.selection(job))).images
 
 
 def is_supervised(job: Job) -> bool:
-    return job.loss is not None or class_labels(job.data.example().target) is not None
+    return job.task.loss(job.model, job.example) is not None
 
 
-def briefly(job: Job, steps: int, learning_rate: float) -> Training:
-    """A few steps, with the batch size and augmentation of the final training."""
-    return replace(job.training, steps=steps, learning_rate=learning_rate, until_converged=False)
-
-
-def in_proportion(target: Target, shares: list[float]) -> np.ndarray:
-    """Widths whose removals are in these proportions. What a group cannot give is shared out again."""
-    turns = [
-        np.arange(1, g.size + 1) / max(s, 1e-9) for g, s in zip(target.graph.groups, shares, strict=True)
-    ]
-    return by_priority(target, turns)
-
-
-def keeping_best(importance: Mapping[Group, np.ndarray], widths: np.ndarray) -> Plan:
-    return {g: g.best(values, width) for (g, values), width in zip(importance.items(), widths, strict=True)}
+def uniform_preview(job: Job, target: Target) -> Plan:
+    return Plan.keeping(job.graph, job.graph.best({g: g.units for g in job.graph.groups}, uniformly(target)))

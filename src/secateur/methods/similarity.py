@@ -2,28 +2,33 @@
 
 from dataclasses import dataclass
 from statistics import fmean
-from typing import ClassVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from secateur import distributed
-from secateur.engine.allocation import Target
-from secateur.engine.clustering import kernel_distances, order_distances, strongest_of_each_clique
-from secateur.engine.filters import kernels, l1_norms
-from secateur.graph import Plan
-from secateur.methods.base import Job, Pruned, Pruner
-from secateur.methods.recipe import Stage, in_proportion
+from secateur.allocate import Target, in_proportion
+from secateur.graph import Group, Selection
+from secateur.importance import L1Norm
+from secateur.importance.clustering import kernel_distances, order_distances, strongest_of_each_clique
+from secateur.importance.filters import kernels
+from secateur.methods.job import Job
 from secateur.methods.sparse import SparseRecipe
 from secateur.progress import track
-from secateur.train import Checkpoints
+from secateur.transforms import Plan
+
+
+class _Scores(NamedTuple):
+    sensitivity: dict[Group, float]
+    distances: dict[Group, np.ndarray]
+    strengths: dict[Group, np.ndarray]
+    images: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Similarity(SparseRecipe):
     """Take widths from a sparsity-trained copy, and keep one of each clique of the original's filters."""
-
-    name: ClassVar[str] = "similarity"
 
     order_weight: float = 0.5
     """The order distance's share of the measure. The kernel distance has the rest."""
@@ -32,33 +37,26 @@ class Similarity(SparseRecipe):
         super().__post_init__()
         self.require("order_weight", self.order_weight <= 1, "from 0 to 1")
 
-    def study(self, job: Job) -> Pruner:
-        groups = job.graph.groups
-        sparse = self.sparse_copy(job)
+    def score(self, job: Job) -> _Scores:
+        groups, sparse = job.graph.groups, self.sparse_copy(job)
         known = {g: float(x.mean() / max(x.max(), 1e-30)) for g, x in sparse.scales.items()}
         sensitivity = {group: known.get(group, fmean(known.values())) for group in groups}
         distances = {
             group: distributed.agreed(self.distances(kernels(job.model, job.graph, group)))
             for group in track(groups, "Comparing filters")
         }
-        strengths = {group: distributed.agreed(l1_norms(job.model, job.graph, group)) for group in groups}
+        return _Scores(
+            sensitivity, distances, L1Norm().of_groups(job.model, job.graph), sparse.history.images
+        )
 
-        def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
-            # The floor keeps the shares in proportion to the widths where all scales are equal.
-            widths = in_proportion(target, [g.size * max(1 - sensitivity[g], 1e-6) for g in groups])
-            plan: Plan = {}
-            layers = []
-            for group, width in zip(groups, widths, strict=True):
-                plan[group], threshold = strongest_of_each_clique(
-                    group, distances[group], strengths[group], width
-                )
-                layers.append(
-                    {"group": group.name, "sensitivity": sensitivity[group], "threshold": threshold}
-                )
-            notes = {"layers": layers, "search_images": sparse.history.images}
-            return self.finish(job, self.cut(job, Stage.whole(job), plan), checkpoints, notes)
-
-        return prune
+    def allocate(self, job: Job, scores: _Scores, target: Target) -> Plan:
+        (sensitivity, distances, strengths, images), selection, layers = scores, Selection(), []
+        # The floor keeps the shares in proportion to the widths where all scales are equal.
+        widths = in_proportion(target, [g.size * max(1 - x, 1e-6) for g, x in sensitivity.items()])
+        for g, width in zip(job.graph.groups, widths, strict=True):
+            selection[g], threshold = strongest_of_each_clique(g, distances[g], strengths[g], width)
+            layers.append({"group": g.name, "sensitivity": sensitivity[g], "threshold": threshold})
+        return Plan.keeping(job.graph, selection, layers=layers, search_images=images)
 
     def distances(self, blocks: list[torch.Tensor]) -> np.ndarray:
         order, kernel = (

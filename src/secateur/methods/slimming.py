@@ -1,20 +1,22 @@
 """`slimming`: sparse batch-norm scales and one global threshold."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from torch import nn
 
-from secateur.engine.allocation import Target, by_priority
-from secateur.engine.calibration import Calibration
-from secateur.engine.constants import cut_keeping_constants
-from secateur.engine.filters import l1_norms
-from secateur.graph import Graph, Group, Plan
-from secateur.methods.base import Job, Pruned, Pruner
-from secateur.methods.recipe import Stage, keeping_best
-from secateur.methods.sparse import SparseRecipe
-from secateur.train import Checkpoints
+from secateur.allocate import Target, by_priority
+from secateur.calibration.batches import Calibration
+from secateur.calibration.config import EngineConfig
+from secateur.graph import Graph, Group
+from secateur.graph.copies import with_weights_of
+from secateur.importance.filters import l1_norms
+from secateur.methods.base import Notes
+from secateur.methods.job import Job
+from secateur.methods.sparse import Sparse, SparseRecipe
+from secateur.reconstruct import keep_means
+from secateur.transforms import Plan
 
 _BINS = 40
 
@@ -23,8 +25,6 @@ _BINS = 40
 class Slimming(SparseRecipe):
     """Train the batch-norm scales towards zero, and remove the channels under one threshold."""
 
-    name: ClassVar[str] = "slimming"
-
     rounds: int = 2
     """The most times to fine-tune, until that converges."""
 
@@ -32,41 +32,40 @@ class Slimming(SparseRecipe):
         super().__post_init__()
         self.require("rounds", self.rounds >= 1, "at least 1")
 
-    def study(self, job: Job) -> Pruner:
-        sparse = self.sparse_copy(job)
-        importance = _for_every_group(sparse.scales, sparse.model, job.graph)
+    def score(self, job: Job) -> Sparse:
+        return self.sparse_copy(job)
 
-        def prune(target: Target, checkpoints: Checkpoints) -> Pruned:
-            widths = by_priority(target, [x[group.removal_order(x)] for group, x in importance.items()])
-            plan = keeping_best(importance, widths)
-            stage, rounds = self._slimmed(job, sparse.model, plan), list[dict[str, Any]]()
-            # The first cut meets the budget, so a later round has only to carry on with the fine-tuning.
-            for turn in range(self.rounds):
-                pruned = self.finish(
-                    replace(job, seed=job.seed + turn), stage, checkpoints / f"round-{turn}", {}
-                )
-                tuning = pruned.notes.get("training", {"converged": None, "images": 0})
-                rounds.append({"fine_tuning_converged": tuning["converged"], "images": tuning["images"]})
-                if tuning["converged"] is not False:
-                    break
-            pruned.notes.update(
-                scales=_histogram(sparse.scales, sum(g.size - len(plan[g]) for g in sparse.scales)),
-                sparse_steps=sparse.history.steps,
-                sparse_converged=sparse.history.converged,
-                rounds=rounds,
-                search_images=sparse.history.images + sum(earlier["images"] for earlier in rounds[:-1]),
-            )
-            return pruned
+    def allocate(self, job: Job, scores: Sparse, target: Target) -> Plan:
+        importance = _for_every_group(scores.scales, scores.model, job.graph)
+        widths = by_priority(target, [x[group.removal_order(x)] for group, x in importance.items()])
+        selection = job.graph.best(importance, widths)
+        return Plan.keeping(
+            job.graph,
+            selection,
+            scales=_histogram(scores.scales, sum(g.size - len(selection[g]) for g in scores.scales)),
+            sparse_steps=scores.history.steps,
+            sparse_converged=scores.history.converged,
+            search_images=scores.history.images,
+        )
 
-        return prune
+    def reconstruct(self, job: Job, scores: Sparse, plan: Plan, model: nn.Module) -> None:
+        if self.repair:  # from the original, since the penalty has also shrunk the channels that stay
+            super().reconstruct(job, scores, plan, model)
+        else:
+            samples = job.splits.calibration[: EngineConfig.compensation_samples]
+            with_weights_of(keep_means(Calibration(scores.model, job.graph, samples), plan.selection), model)
 
-    def _slimmed(self, job: Job, sparse: nn.Module, plan: Plan) -> Stage:
-        if (
-            self.repair
-        ):  # the penalty has also shrunk the channels that stay, so the original is the better start
-            return self.cut(job, Stage.whole(job), plan)
-        model = cut_keeping_constants(Calibration(sparse, job.graph, job.calibration[:256]), plan)
-        return Stage(model, job.graph.after(plan), list(plan.values()))
+    def fine_tune(self, job: Job, plan: Plan, model: nn.Module) -> Notes:
+        """The first cut meets the budget, so a later round has only to carry on with the fine-tuning."""
+        rounds = []
+        for turn in range(self.rounds):
+            notes = super().fine_tune(replace(job.within(f"round-{turn}"), seed=job.seed + turn), plan, model)
+            tuning = notes.get("training", {"converged": None, "images": 0})
+            rounds.append({"fine_tuning_converged": tuning["converged"], "images": tuning["images"]})
+            if tuning["converged"] is not False:
+                break
+        earlier = plan.notes["search_images"] + sum(x["images"] for x in rounds[:-1])
+        return notes | {"rounds": rounds, "search_images": earlier}
 
 
 def _for_every_group(

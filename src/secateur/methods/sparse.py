@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateur.engine.filters import scales
-from secateur.engine.norms import given_batch_norm, normalisable
 from secateur.errors import SecateurError
 from secateur.graph import Group
-from secateur.graph.surgery import copy_of
-from secateur.methods.base import Job
-from secateur.methods.recipe import Recipe, Stage, is_supervised
+from secateur.graph.copies import copy_of
+from secateur.graph.running import Placement, batch_norms
+from secateur.importance.filters import scales
+from secateur.methods.base import train
+from secateur.methods.job import Job
+from secateur.methods.recipe import Recipe, is_supervised
 from secateur.train import History
-from secateur.train.running import Placement, batch_norms
+from secateur.train.norms import given_batch_norm, normalisable
 from secateur.train.schedule import Schedule
 
 _PENALTY, _PENALTY_WITH_REPAIR = 2.0, 5.0
@@ -55,12 +56,12 @@ class SparseRecipe(Recipe):
         model = copy_of(job.model)
         layers = {} if scales(model, job.graph) else normalisable(model, job.graph)
         with given_batch_norm(
-            model, layers, job.data.example(_EXAMPLES).to(Placement.of(model).device)
+            model, layers, job.splits.train.example(_EXAMPLES).to(Placement.of(model).device)
         ) as given:
             start = [norm.weight.detach() for norm in batch_norms(model) if norm.affine]
             total, count = float(torch.cat(start).abs().sum()) + 1e-12, sum(map(len, start))
             settings = replace(job.training, epochs=self.sparse_epochs, steps=None, until_converged=True)
-            steps = Schedule(job.data, settings, job.seed).steps
+            steps = Schedule(job.splits.train, settings, job.seed).steps
             penalty = _PENALTY_WITH_REPAIR if self.repair else _PENALTY
             # Adam's steps have a known size, whatever the gradient's. The schedule's mean is half its peak.
             settings = replace(
@@ -72,6 +73,6 @@ class SparseRecipe(Recipe):
                 sparsity_floor=_FLOOR * total if self.sparsity is None else 0.0,
                 keep_statistics=self.repair or job.training.keep_statistics,
             )
-            by_labels = replace(self, distil=bool(self.distil))
-            history = by_labels.train(job, Stage.whole(job, model), settings, job.checkpoints / "sparse")
+            teacher = replace(self, distil=bool(self.distil)).teacher(job, {})
+            history = train(replace(job.within("sparse"), seed=job.seed + 1), model, settings, teacher)
         return Sparse(model, scales(model, job.graph, given), history)

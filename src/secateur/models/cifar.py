@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from secateur.data.images import Preprocessing
 from secateur.errors import SecateurError
-from secateur.images.preprocessing import Preprocessing
 from secateur.models.family import Family
 from secateur.models.origin import Origin
 from secateur.models.weights import Weights

@@ -12,8 +12,8 @@ import transformers
 from PIL import Image
 from torch import nn
 
+from secateur.data.images import Preprocessing
 from secateur.errors import SecateurError
-from secateur.images.preprocessing import Preprocessing
 from secateur.models.family import Family
 from secateur.models.origin import Origin, is_location
 from secateur.models.transforms import first_matching, measured

@@ -6,8 +6,8 @@ import timm
 from timm.data import ImageNetInfo, create_transform, infer_imagenet_subset, resolve_data_config
 from torch import nn
 
+from secateur.data.images import Preprocessing
 from secateur.errors import SecateurError
-from secateur.images.preprocessing import Preprocessing
 from secateur.models.family import Family
 from secateur.models.origin import Origin
 from secateur.models.transforms import first_matching

@@ -8,7 +8,7 @@ from torch import nn
 from torchvision import models
 from torchvision.ops import FrozenBatchNorm2d
 
-from secateur.images.preprocessing import Preprocessing
+from secateur.data.images import Preprocessing
 from secateur.models.family import Family
 from secateur.models.origin import Origin
 from secateur.models.transforms import first_matching

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import Any
 
+from secateur.data.images import Preprocessing
 from secateur.errors import SecateurError
-from secateur.images.preprocessing import Preprocessing
 
 MAX_CLASSES = 200_000
 MAX_WIDTH = 8

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from secateur.images.preprocessing import Preprocessing
+from secateur.data.images import Preprocessing
 
 Transform = Callable[[Image.Image], torch.Tensor]
 

@@ -1,6 +1,6 @@
-"""The facts about a result, and the tables and pages that show them."""
+"""Evaluate: the facts about a result, and the tables and pages that show them."""
 
-from secateur.report.quality import Judge
+from secateur.report.quality import Evaluator
 from secateur.report.summary import summarise
 
-__all__ = ["Judge", "summarise"]
+__all__ = ["Evaluator", "summarise"]

@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from secateur.backends import Runtime
+from secateur.backends.flat import resized
 from secateur.data import Batch
-from secateur.deploy import Runtime
-from secateur.deploy.flat import resized
 from secateur.graph import Graph
+from secateur.graph.parts import ExecutionPath
 from secateur.graph.replay import Program
+from secateur.graph.running import Placement, evaluating
 from secateur.graph.tape import Tape
-from secateur.train.running import Placement, evaluating
 
 _MOST_STAGES = 20
 _LARGEST_STAGE = 0.25
@@ -27,16 +28,21 @@ _TIMED_PASSES = 20
 _TIMED_SECONDS = 0.5
 
 
-def macs_by_operator(graph: Graph, removed_blocks: list[str] | None = None) -> np.ndarray:
+def macs_by_operator(path: ExecutionPath, batch_size: int) -> np.ndarray:
     """For one sample."""
-    tape = graph.route.tape
-    macs = np.zeros(len(tape.ops))
-    for term in graph.route.macs:
-        macs[term.op] += term.count / graph.batch_size
-    for call in tape.calls:
-        if call.module in (removed_blocks or ()):
-            macs[call.ops.start : call.ops.stop] = 0
+    macs = np.zeros(len(path.tape.ops))
+    for term in path.macs:
+        macs[term.op] += term.count / batch_size
     return macs
+
+
+def macs_by_stage(path: ExecutionPath, batch_size: int, names: list[str]) -> list[int]:
+    """From the start of each stage to that of the next."""
+    starts = {call.module: call.ops.start for call in reversed(path.tape.calls)}
+    stage = np.zeros(len(path.tape.ops), int)
+    for place, name in enumerate(names):
+        stage[starts.get(name, len(stage)) :] = place
+    return np.bincount(stage, macs_by_operator(path, batch_size), len(names)).round().astype(int).tolist()
 
 
 def parameter_count(model: nn.Module) -> int:
@@ -57,9 +63,9 @@ def peak_activation_bytes(tape: Tape, batch_size: int) -> int:
 
 
 def layers(graph: Graph, model: nn.Module) -> list[dict[str, Any]]:
-    macs, parameters = macs_by_operator(graph), dict(model.named_parameters())
+    macs, parameters = macs_by_operator(graph.path, graph.batch_size), dict(model.named_parameters())
     by_weight: Counter[str] = Counter()
-    for layer in graph.route.layers:
+    for layer in graph.path.layers:
         by_weight[layer.weight] += round(macs[layer.op])
     return [
         {
@@ -78,11 +84,11 @@ def frozen(graph: Graph) -> list[dict[str, Any]]:
     return [asdict(part) for part in graph.frozen]
 
 
-def stages(graph: Graph) -> dict[str, int]:
-    """Submodules that divide the pass into a few like parts, and the operator at which each starts."""
-    macs = macs_by_operator(graph)
+def stages(graph: Graph) -> list[str]:
+    """Submodules that divide the pass into a few like parts."""
+    macs = macs_by_operator(graph.path, graph.batch_size)
     spans: dict[str, range] = {}
-    for call in graph.route.tape.calls:
+    for call in graph.path.tape.calls:
         spans.setdefault(call.module, call.ops)
 
     def within(parent: str) -> list[str]:
@@ -100,7 +106,7 @@ def stages(graph: Graph) -> dict[str, int]:
     while True:
         finer = [part for name in chosen for part in split(name)]
         if finer == chosen or len(finer) > _MOST_STAGES:
-            return {name: spans[name].start for name in sorted(chosen, key=lambda name: spans[name].start)}
+            return sorted(chosen, key=lambda name: spans[name].start)
         chosen = finer
 
 

@@ -16,7 +16,7 @@ from matplotlib.colors import ListedColormap, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter
 
-from secateur.report.wording import printable
+from secateur.wording import printable
 
 P = ParamSpec("P")
 Report = Mapping[str, Any]

@@ -8,7 +8,7 @@ from secateur import distributed
 from secateur.report import charts, studies, tables
 from secateur.report.table import Table
 from secateur.report.templating import render
-from secateur.report.wording import as_json
+from secateur.wording import as_json
 
 Report = Mapping[str, Any]
 

@@ -2,7 +2,7 @@
 
 from secateur.report.table import Table
 from secateur.report.tables import Report, facts_table, percent
-from secateur.report.wording import count, rounded
+from secateur.wording import count, rounded
 
 _SHOWN_RATES = (0.25, 0.5, 0.75, 0.9)
 

@@ -4,54 +4,41 @@ import platform
 from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import version
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from secateur import distributed
-from secateur.budget import Budget
-from secateur.data import Batch
-from secateur.deploy.runtimes import processor_name
-from secateur.goals import Outcome
+from secateur.backends import Runtime, Timing
 from secateur.graph import Graph
+from secateur.graph.parts import ExecutionPath
 from secateur.graph.plain import unwrapped
-from secateur.graph.record import record
-from secateur.methods import Job, Method, Pruned
+from secateur.graph.running import Placement
+from secateur.methods import Job
 from secateur.report import anatomy
-from secateur.report.wording import without_folders
 from secateur.storage import lineage_of, weights_file
-from secateur.train.running import Placement
+from secateur.transforms import Plan, RemoveBlocks
+from secateur.wording import without_folders
 
 
 def summarise(
-    original: nn.Module, result: nn.Module, job: Job, method: Method, budget: Budget, outcome: Outcome
+    original: nn.Module, result: nn.Module, job: Job, pruned: nn.Module, plan: Plan, timing: Timing
 ) -> dict[str, Any]:
-    """All but the quality. `original` and `result` are in the user's own types, unlike the job's models."""
-    graph, pruned, timing = job.graph, outcome.pruned, outcome.timing
-    example = Placement.of(job.model)(job.data.example())
-    cut_graph, origin = graph.after(pruned.plan), lineage_of(original).origin
-    macs = anatomy.macs_by_operator(graph), anatomy.macs_by_operator(cut_graph, pruned.blocks)
-    tapes = (
-        graph.route.tape,
-        record(pruned.model, example, script=None if pruned.blocks else graph.route.tape),
-    )
+    """Sizes and speed. `original` and `result` are the job's model and `pruned`, in the user's own types."""
+    graph, example, origin = job.graph, job.example, lineage_of(original).origin
+    paths = graph.path, plan.trace(pruned, graph, example)
     return {
         "model": model_name(original),
-        "budget": asdict(budget) | outcome.notes,
-        "macs": _pair(round(counts.sum()) for counts in macs),
+        "macs": _pair(round(anatomy.macs_by_operator(x, graph.batch_size).sum()) for x in paths),
         "parameters": _pair(map(anatomy.parameter_count, (job.model, result))),
         "file_bytes": _pair(len(weights_file(model)) for model in (original, result)),
-        "activation_bytes": _pair(anatomy.peak_activation_bytes(tape, example.size) for tape in tapes),
-        "latency": asdict(timing)
-        | {"where": str(timing.runtime), "processor": processor_name(timing.runtime)},
-        "layers": _widths(graph, pruned),
-        "removed_blocks": pruned.blocks,
-        "stages": _stages(job, outcome, example, macs),
+        "activation_bytes": _pair(anatomy.peak_activation_bytes(x.tape, example.size) for x in paths),
+        "latency": asdict(timing) | {"where": str(timing.runtime), "processor": timing.runtime.processor},
+        "layers": _widths(graph, plan),
+        "removed_blocks": list(plan[RemoveBlocks].names),
+        "stages": _stages(job, pruned, paths, timing.runtime),
         "frozen": anatomy.frozen(graph),
-        "method": {"name": method.name, "settings": asdict(method), "notes": pruned.notes},  # type: ignore[call-overload]
-        "training": asdict(job.training) if job.trains else None,
+        "training": asdict(job.training) if job.training.has_steps else None,
         "preprocessing": origin and origin.to_json()["preprocessing"],
         **provenance(job.model, job.seed),
     }
@@ -76,8 +63,8 @@ def _pair(values: Iterable[Any]) -> dict[str, Any]:
     return dict(zip(("before", "after"), values, strict=True))
 
 
-def _widths(graph: Graph, pruned: Pruned) -> list[dict[str, Any]]:
-    stays, removed = graph.survivors(pruned.plan), tuple(f"{block}." for block in pruned.blocks)
+def _widths(graph: Graph, plan: Plan) -> list[dict[str, Any]]:
+    stays, removed = graph.survivors(plan.selection), tuple(f"{block}." for block in plan[RemoveBlocks].names)
     return [
         {
             "name": layer.name,
@@ -89,19 +76,14 @@ def _widths(graph: Graph, pruned: Pruned) -> list[dict[str, Any]]:
     ]
 
 
-def _stages(job: Job, outcome: Outcome, example: Batch, macs: tuple[np.ndarray, ...]) -> list[dict[str, Any]]:
-    starts = anatomy.stages(job.graph)
-    names = list(starts)
-    milliseconds = [
-        anatomy.stage_milliseconds(model, names, example, outcome.timing.runtime)
-        for model in (job.model, outcome.pruned.model)
-    ]
-    spans = pairwise([0, *list(starts.values())[1:], None])
+def _stages(
+    job: Job, pruned: nn.Module, paths: Iterable[ExecutionPath], runtime: Runtime
+) -> list[dict[str, Any]]:
+    if not (names := anatomy.stages(job.graph)):
+        return []
+    macs = (anatomy.macs_by_stage(path, job.graph.batch_size, names) for path in paths)
+    times = (anatomy.stage_milliseconds(model, names, job.example, runtime) for model in (job.model, pruned))
     return [
-        {
-            "name": name,
-            "macs": _pair(round(counts[start:stop].sum()) for counts in macs),
-            "milliseconds": _pair(times),
-        }
-        for name, (start, stop), *times in zip(names, spans, *milliseconds, strict=False)
+        {"name": name, "macs": _pair(figures[:2]), "milliseconds": _pair(figures[2:])}
+        for name, *figures in zip(names, *macs, *times, strict=True)
     ]

@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from secateur.report.templating import render
-from secateur.report.wording import printable
+from secateur.wording import printable
 
 UNWRAPPED_WIDTH = 10_000
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from secateur.report.table import Table
-from secateur.report.wording import change, count, rounded, size
-from secateur.train.intervals import Z_95, wilson_interval
+from secateur.tasks.intervals import Z_95, wilson_interval
+from secateur.wording import change, count, rounded, size
 
 Report = Mapping[str, Any]
 
@@ -82,9 +82,11 @@ def _quality(report: Report) -> list[list[str]]:
         before, after = (percent(accuracy[x], quality["samples"]) for x in ("before", "after"))
         gain = f"{accuracy['after'] - accuracy['before']:+.2f} ±{Z_95 * accuracy['change_error']:.2f} points"
         rows.append(["Accuracy", before, after, gain])
-    if score := report.get("score"):
+    for score in filter(None, (quality.get("metric"), report.get("score"))):
         before, after = score["before"], score["after"]
-        rows.append(["Your score", f"{before:.4g}", f"{after:.4g}", f"{after - before:+.3g}"])
+        rows.append(
+            [score.get("name", "Your score"), f"{before:.4g}", f"{after:.4g}", f"{after - before:+.3g}"]
+        )
     if not accuracy and (agreement := quality.get("agreement")):
         rows.append(["Agreement with the original", "", percent(agreement["after"], quality["samples"]), ""])
     if error := quality.get("output_error"):

@@ -5,7 +5,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from secateur.report import wording
+from secateur import wording
 
 _environment = Environment(
     loader=PackageLoader("secateur.report"),

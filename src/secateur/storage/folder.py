@@ -11,9 +11,9 @@ from torch import nn
 from secateur.checksum import read_checked, sealed
 from secateur.distributed import rank
 from secateur.errors import SecateurError
+from secateur.graph.copies import named_tensors
 from secateur.graph.modes import set_mode
 from secateur.graph.plain import plain_copy
-from secateur.graph.surgery import apply_cut, named_tensors
 from secateur.models import rebuild
 from secateur.storage.atomic import finished, write_folder
 from secateur.storage.lineage import Lineage, lineage_of, set_lineage
@@ -55,8 +55,8 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
     lineage = read_lineage(folder)
     result = _full_size(folder, lineage, model)
     try:
-        for cut in lineage.cuts:
-            result = apply_cut(result, cut)
+        for plan in lineage.plans:
+            result = plan.apply(result, share_uncut=True)
     except SecateurError as error:
         raise SecateurError(f"{folder}: {error}") from error
     _fill(result, finished(folder) / WEIGHTS)
@@ -82,7 +82,7 @@ def _full_size(folder: str | Path, lineage: Lineage, model: nn.Module | None) ->
     if model is not None:
         if not isinstance(model, nn.Module):
             raise SecateurError(f"model must be an instance of torch.nn.Module, not {model!r:.60}")
-        if lineage_of(model).cuts:
+        if lineage_of(model).plans:
             raise SecateurError(f"{folder}: the model passed is already pruned; pass a full-size one")
         return plain_copy(model)
     if lineage.origin is None:

@@ -9,50 +9,42 @@ from typing import Any
 
 from secateur.distributed import on_first, rank
 from secateur.errors import SecateurError
-from secateur.storage.atomic import MANIFEST, beside, explained, locked, real_path, write_folder
+from secateur.storage.atomic import beside, explained, locked, real_path
 
 STAMP = "run.json"
-_CALL = "call.json"
 
 
 @contextmanager
-def resumable(out: str | Path, settings: Mapping[str, Any]) -> Iterator[Path]:
-    """`OUT.partial`, locked for this run. It outlives a failure, and goes when the block succeeds.
+def resumable(out: str | Path | None) -> Iterator[Path | None]:
+    """`OUT.partial`, locked for this run, which must `claim` it. It goes when the block succeeds.
 
-    `settings` is all that decides the result, with a fingerprint of the data. Every rank must call this.
+    Every rank must call this.
     """
+    if out is None:
+        yield None
+        return
     folder = Path(f"{real_path(out)}.partial")
     with ExitStack() as stack:
-
-        def start() -> None:
-            stack.enter_context(locked(folder, "running", patience=0))
-            if _has_checkpoints(folder):
-                _require_same(folder / STAMP, settings)
-            else:
-                if (folder / STAMP).exists():
-                    (folder / _CALL).unlink(missing_ok=True)
-                write_folder(folder, {STAMP: _stamp(settings)}, force=True)
-
-        on_first(start)
+        on_first(lambda: stack.enter_context(locked(folder, "running", patience=0)))
         succeeded = False
         try:
             yield folder
             succeeded = True
         finally:
-            if rank() == 0 and folder.exists() and (succeeded or not _has_checkpoints(folder)):
+            if rank() == 0 and (folder / STAMP).exists() and (succeeded or not _has_checkpoints(folder)):
                 _discard(folder)
 
 
 def claim(folder: Path, settings: Mapping[str, Any]) -> bool:
-    """The same guard for a library call's own folder, which stays. True if it has work to resume."""
+    """`settings` is all that decides the result, with fingerprints. True if there is work to resume."""
 
     def start() -> bool:
         if is_resumed := _has_checkpoints(folder):
-            _require_same(folder / _CALL, settings)
+            _require_same(folder / STAMP, settings)
         else:
             with explained(folder):
                 folder.mkdir(parents=True, exist_ok=True)
-                (folder / _CALL).write_text(_stamp(settings))
+                (folder / STAMP).write_text(_stamp(settings))
         return is_resumed
 
     return on_first(start)
@@ -63,7 +55,7 @@ def _stamp(settings: Mapping[str, Any]) -> str:
 
 
 def _has_checkpoints(folder: Path) -> bool:
-    return folder.is_dir() and any(entry.name not in (STAMP, _CALL, MANIFEST) for entry in folder.iterdir())
+    return folder.is_dir() and any(entry.name != STAMP for entry in folder.iterdir())
 
 
 def _require_same(stamp: Path, settings: Mapping[str, Any]) -> None:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
 from secateur.data import Batch, Samples
-from secateur.images.dataset import ImageDataset
-from secateur.train.labels import class_labels
-from secateur.train.settings import FEW_SAMPLES, Training
+from secateur.data.images import ImageDataset
+from secateur.tasks import Task
+from secateur.train.settings import Training
 
 _SMALL_SIDE = 64
 _LEAST_AREA = 0.25
@@ -20,35 +20,32 @@ _LEAST_AREA = 0.25
 class Augmentation:
     crop: bool = False
     flip: bool = False
-    mix: bool = False
     zoom: bool = False
     """Enlarging blurs an image, and a student would learn to imitate its teacher on blurred ones."""
     distort: bool = False
     """Changes that may falsify a target, for a teacher to answer afresh. They make few images go far."""
 
     @classmethod
-    def choose(cls, samples: Samples, settings: Training, *, teacher_suffices: bool) -> "Augmentation":
+    def choose(
+        cls, samples: Samples, settings: Training, task: Task, *, teacher_suffices: bool
+    ) -> "Augmentation":
         """As much as is safe. `teacher_suffices` says that the loss can do without the targets."""
         example = samples.example()
         if not settings.augment or not _is_images(example):
             return cls()
         flip = example.inputs[0].shape[1] == 3 if settings.flip is None else settings.flip
-        mix = teacher_suffices and settings.mix
-        if teacher_suffices and len(samples) < FEW_SAMPLES:
-            return cls(flip=flip, mix=mix, distort=True)
+        if teacher_suffices and task.has_few(samples):
+            return cls(flip=flip, distort=True)
         has_own_transforms = not isinstance(samples.dataset, ImageDataset | TensorDataset | None)
-        target_stays_true = example.target is None or class_labels(example.target) is not None
-        crop = not has_own_transforms and (teacher_suffices or target_stays_true)
+        crop = not has_own_transforms and (teacher_suffices or task.is_invariant(example.target))
         is_large = max(example.inputs[0].shape[2:]) > _SMALL_SIDE
-        return cls(crop, crop and flip, mix, zoom=crop and is_large and not teacher_suffices)
+        return cls(crop, crop and flip, zoom=crop and is_large and not teacher_suffices)
 
     def __call__(self, batch: Batch) -> Batch:
         if self.crop:
             batch = batch.map_inputs(lambda images: crop_and_flip(images, self.flip, self.zoom))
         if self.distort:
             batch = Batch(batch.args, batch.kwargs).map_inputs(lambda images: distorted(images, self.flip))
-        if self.mix:
-            batch = Batch(batch.args, batch.kwargs).map_inputs(mixed)
         return batch
 
 
@@ -95,18 +92,3 @@ def _warped(
     affine = torch.cat([linear, shift[:, :, None]], 2).to(images, non_blocking=True)
     grid = F.affine_grid(affine, list(images.shape), align_corners=False)
     return F.grid_sample(images, grid, mode, padding_mode="reflection", align_corners=False)
-
-
-def mixed(images: torch.Tensor) -> torch.Tensor:
-    """Blend each image with its neighbour (mixup), or paste a box of the neighbour into it (CutMix)."""
-    count, _, height, width = images.shape
-    share = torch.rand(count, 1, 1, 1) / 2
-    box = _stretch(share.sqrt(), height).transpose(2, 3) & _stretch(share.sqrt(), width)
-    weight = torch.where(torch.rand(count, 1, 1, 1) < 0.5, box, share)
-    return images.lerp(images.roll(1, 0), weight.to(images, non_blocking=True))
-
-
-def _stretch(share: torch.Tensor, side: int) -> torch.Tensor:
-    """For each image, a mask of that share of a side, at a random place."""
-    start, position = torch.rand_like(share) * (1 - share), (torch.arange(side) + 0.5) / side
-    return (start <= position) & (position < start + share)

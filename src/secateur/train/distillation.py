@@ -1,4 +1,9 @@
-"""How far a pruned network is from the original, in its outputs and its feature maps."""
+"""The distillation loss: the task's distance between the outputs, plus that between some feature maps.
+
+    loss = task(student, teacher) + w Σ ‖student's map − teacher's kept channels‖² / ‖teacher's‖²
+
+The maps are the hints of Romero et al. (2015). They need no adapter, since each channel has an original.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -6,20 +11,19 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from secateur import distributed
-from secateur.data import Batch, Samples, scores_in, tensors_in
-from secateur.engine.statistics import COMMON_SHARE, LEAST_CLASSES
+from secateur.data import Batch, Samples, scores_in
 from secateur.errors import SecateurError
+from secateur.graph.copies import copy_of
 from secateur.graph.modes import set_mode
-from secateur.graph.surgery import copy_of
-from secateur.train.running import Placement, evaluating
+from secateur.graph.running import Placement, evaluating
+from secateur.tasks import Task
+from secateur.tasks.base import ERROR_WEIGHT
+from secateur.tasks.outputs import paired, relative_error
 from secateur.train.teacher import Teacher
 
-_TEMPERATURE = 4.0
-_ERROR_WEIGHT = 5.0
 _EARLIER_MAP_WEIGHT = 0.3
 
 
@@ -30,9 +34,9 @@ class Distillation:
     to the maps alone.
     """
 
-    def __init__(self, teacher: Teacher, student: nn.Module, example: Batch, few: bool) -> None:
+    def __init__(self, teacher: Teacher, task: Task, student: nn.Module, example: Batch, few: bool) -> None:
         placement = Placement.of(student)
-        self.teacher = teacher
+        self.teacher, self.task = teacher, task
         self.model = set_mode(copy_of(teacher.model).to(placement.device, placement.dtype), training=False)
         with evaluating(self.model):
             output = example.run(self.model)
@@ -50,19 +54,16 @@ class Distillation:
             output = batch.run(student)
         wanted_maps = {name: self.teacher.as_cut(name, x) for name, x in whole_maps.items() if name in maps}
         errors = [
-            _relative_error(maps[name], x) for name, x in wanted_maps.items() if maps[name].shape == x.shape
+            relative_error(maps[name], x) for name, x in wanted_maps.items() if maps[name].shape == x.shape
         ]
         if self.maps_suffice and any(error.requires_grad for error in errors):
-            return output, _ERROR_WEIGHT * torch.stack(errors).sum()
+            return output, ERROR_WEIGHT * torch.stack(errors).sum()
         errors[:-1] = [_EARLIER_MAP_WEIGHT * error for error in errors[:-1]]
-        errors += [_relative_error(*pair) for pair in _paired(output, wanted)]
-        if not errors:
+        if not errors and not paired(output, wanted):
             raise SecateurError("cannot distil: the model and its teacher have no output of the same shape")
-        loss = _ERROR_WEIGHT * torch.stack(errors).sum()
-        scores, wanted_scores = scores_in(output), scores_in(wanted)
-        if scores is not None and wanted_scores is not None and scores.shape == wanted_scores.shape:
-            loss = loss + _divergence(scores, wanted_scores)
-        return output, loss
+        return output, torch.as_tensor(
+            ERROR_WEIGHT * sum(errors) + self.task.distillation_loss(output, wanted)
+        )
 
     @contextmanager
     def _tapped(self, model: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
@@ -78,43 +79,11 @@ class Distillation:
             yield maps
 
 
-def distance(model: nn.Module, teacher: nn.Module, samples: Samples) -> float:
+def distance(task: Task, model: nn.Module, teacher: nn.Module, samples: Samples) -> float:
     """How far the model's outputs are from the teacher's, summed over the samples."""
     placement = Placement.of(model)
     total = torch.zeros((), device=placement.device)
     with evaluating(model), evaluating(teacher):
         for batch in map(placement, samples.batches(placement.pass_size(samples.example(1)))):
-            total += batch.size * sum(
-                _relative_error(*x) for x in _paired(batch.run(model), batch.run(teacher))
-            )
+            total += batch.size * sum(task.distance(batch.run(model), batch.run(teacher)))
     return float(distributed.total(total))
-
-
-def _paired(output: Any, wanted: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Float outputs of equal shape, in order. That passes over auxiliary heads and narrowed features."""
-    unpaired = [x for x in tensors_in(output) if x.is_floating_point() and x.numel()]
-    pairs = []
-    for target in filter(torch.is_floating_point, tensors_in(wanted)):
-        if (place := next((i for i, x in enumerate(unpaired) if x.shape == target.shape), None)) is not None:
-            pairs.append((unpaired.pop(place), target))
-    return [(_centred(x), _centred(y)) if x.ndim == 2 else (x, y) for x, y in pairs]
-
-
-def _centred(scores: torch.Tensor) -> torch.Tensor:
-    """A shift of all class scores changes no prediction, yet it can be most of their variance."""
-    return scores - COMMON_SHARE * scores.mean(1, True) if scores.shape[1] >= LEAST_CLASSES else scores
-
-
-def _relative_error(value: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    # A little of the mean stays in, to keep an almost constant output from swamping the rest.
-    return _mean_square(value - wanted) / (_mean_square(wanted - 0.9 * wanted.mean()) + 1e-8)
-
-
-def _mean_square(values: torch.Tensor) -> torch.Tensor:
-    """In bfloat16, several times as quick as `mse_loss` or `square`."""
-    return (values * values).sum().float() / values.numel()
-
-
-def _divergence(scores: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-    softened, wanted = ((x.float() / _TEMPERATURE).log_softmax(1) for x in (scores, wanted))
-    return _TEMPERATURE**2 * F.kl_div(softened, wanted, reduction="batchmean", log_target=True)

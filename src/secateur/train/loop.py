@@ -14,9 +14,9 @@ from secateur.errors import SecateurError
 from secateur.graph.modes import set_mode
 from secateur.progress import track
 from secateur.randomness import generators_restored
+from secateur.tasks import Task, infer_task
 from secateur.train.checkpoints import Checkpoints
 from secateur.train.history import History, has_converged, last_step
-from secateur.train.objective import Loss
 from secateur.train.schedule import Schedule
 from secateur.train.settings import Training
 from secateur.train.step import Stepper
@@ -31,15 +31,14 @@ def fit(
     settings: Training,
     *,
     teacher: Teacher | None = None,
-    loss: Loss | None = None,
+    task: Task | None = None,
     seed: int = 0,
     checkpoints: Checkpoints | None = None,
 ) -> History:
     """Train `model` in place, on its own device, and leave it in eval mode.
 
-    The loss is `loss(output, target)`, or else cross-entropy if the samples have class labels. A `teacher`
-    adds distillation, which needs no labels. Given the `checkpoints` of an earlier call, this one carries on
-    from there, or just loads the result if that call finished.
+    The loss is the task's. A `teacher` adds distillation, which needs no labels. Given the `checkpoints` of
+    an earlier call, this one carries on from there, or just loads the result if that call finished.
     """
     checkpoints = checkpoints or Checkpoints()
     for tensor in chain(model.parameters(), model.buffers()):
@@ -53,7 +52,8 @@ def fit(
             schedule = Schedule(samples, settings, seed)
             if not schedule.steps:
                 return History([], converged=False, steps=0, images=0, seconds=0.0)
-            stepper = Stepper(model, samples, settings, teacher, loss, schedule.images_per_step)
+            task = task or infer_task(model, {"data": samples.example()})
+            stepper = Stepper(model, samples, settings, teacher, task, schedule.images_per_step)
             history = _run(model, stepper, schedule, settings, checkpoints, saved)
     finally:
         set_mode(model, training=False)

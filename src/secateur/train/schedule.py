@@ -7,8 +7,8 @@ import numpy as np
 
 from secateur import distributed
 from secateur.data import Batch, Samples
+from secateur.graph.running import elements_per_sample
 from secateur.randomness import reseed
-from secateur.train.running import elements_per_sample
 from secateur.train.settings import Training
 
 _BATCH_ELEMENTS = 32 * 3 * 224 * 224

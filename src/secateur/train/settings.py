@@ -6,8 +6,6 @@ from typing import Literal
 
 from secateur.errors import SecateurError
 
-FEW_SAMPLES = 10_000
-
 
 @dataclass(frozen=True)
 class Training:
@@ -34,11 +32,9 @@ class Training:
     scale_rate: float | None = None
     """The peak learning rate of those scales, if not that of the rest."""
     augment: bool = True
-    """False switches off crops, flips, distortion and mixing alike."""
+    """False switches off crops, flips and distortion alike."""
     flip: bool | None = None
     """On for colour images. Grey ones are often digits or letters, which a mirror changes."""
-    mix: bool = False
-    """Mixup and CutMix, with the teacher's outputs in place of labels."""
     keep_statistics: bool | None = None
     """Batch norm uses its running statistics and leaves them alone. On when distilling from few images."""
     mixed_precision: bool | None = None
@@ -47,6 +43,10 @@ class Training:
     """The loss has converged once it changes by less than this share from one epoch to the next."""
     until_converged: bool = False
     """Once the loss has converged, lower the rate to zero over one more epoch, and stop."""
+
+    @property
+    def has_steps(self) -> bool:
+        return bool(self.epochs if self.steps is None else self.steps)
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps", "weight_decay", "sparsity", "sparsity_floor", "tolerance"):

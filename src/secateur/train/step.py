@@ -9,10 +9,11 @@ from torch.nn.parallel import DistributedDataParallel
 from secateur import distributed
 from secateur.data import Batch, Samples
 from secateur.errors import SecateurError, first_line
+from secateur.graph.running import Placement, batch_norms, buffers_restored
+from secateur.tasks import Task
 from secateur.train.augmentation import Augmentation
 from secateur.train.muon import Muon
-from secateur.train.objective import Loss, Objective
-from secateur.train.running import Placement, batch_norms, buffers_restored
+from secateur.train.objective import Objective
 from secateur.train.settings import Training
 from secateur.train.teacher import Teacher
 
@@ -28,23 +29,23 @@ class Stepper:
         samples: Samples,
         settings: Training,
         teacher: Teacher | None,
-        loss: Loss | None,
+        task: Task,
         batch_size: int,
     ) -> None:
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise SecateurError("nothing to train: no parameter of the model has requires_grad set")
         plain, example = Placement.of(model), samples.example()
-        objective = Objective(model, samples, teacher, loss, settings)
+        objective = Objective(model, samples, teacher, task, settings)
         few_to_distil = objective.few_to_distil
         # A repaired network was fitted to its running statistics, and a short run cannot adapt it to others.
         objective.set_modes(few_to_distil if settings.keep_statistics is None else settings.keep_statistics)
         self.objective: nn.Module = objective
         self._scales = set(objective.scales)
         self.augmentation = Augmentation.choose(
-            samples, settings, teacher_suffices=objective.teacher_suffices
+            samples, settings, task, teacher_suffices=objective.teacher_suffices
         )
-        gains = loss is None and plain.dtype == torch.float32 and plain.has_fast_bfloat16
+        gains = task.user_loss is None and plain.dtype == torch.float32 and plain.has_fast_bfloat16
         self.bfloat16 = gains if settings.mixed_precision is None else settings.mixed_precision
         self.placement = self._rehearse(plain, example)
         usual = "sgd" if batch_norms(model) else "adamw"

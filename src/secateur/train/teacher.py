@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateur.graph import Graph, Plan
+from secateur.graph import Graph, Selection
 from secateur.graph.tape import Value
 
 _MOST_MAPS = 8
@@ -22,12 +22,12 @@ class Teacher:
     """Whether just one layer follows the last of those."""
 
     @classmethod
-    def of(cls, model: nn.Module, graph: Graph, plan: Plan) -> "Teacher":
+    def of(cls, model: nn.Module, graph: Graph, selection: Selection) -> "Teacher":
         """Take the last map, and some of those at which the network forks, such as residual streams.
 
-        A map with a single reader is left free, since that reader can adapt to other features.
+        A map with a single consumer is left free, since that consumer can adapt to other features.
         """
-        tape, stays = graph.route.tape, graph.survivors(plan)
+        tape, stays = graph.path.tape, graph.survivors(selection)
         uses = Counter(call.module for call in tape.calls)
         givers = {
             call.output: call.module  # the outermost, since its call ends last
@@ -40,11 +40,11 @@ class Teacher:
         places = np.linspace(len(candidates), 0, min(len(candidates), _MOST_MAPS), endpoint=False)
 
         def kept(value: int) -> dict[int, torch.Tensor]:
-            masks = {dim: stays[a] for dim, a in enumerate(graph.route.axes.get(value, [])) if a is not None}
+            masks = {dim: stays[a] for dim, a in enumerate(graph.path.axes.get(value, [])) if a is not None}
             return {dim: torch.from_numpy(mask) for dim, mask in masks.items() if not mask.all()}
 
         chosen = (candidates[int(place) - 1] for place in places)
-        head = [layer for layer in graph.route.layers if values and layer.op > tape.maker[values[-1]]]
+        head = [layer for layer in graph.path.layers if values and layer.op > tape.maker[values[-1]]]
         return cls(model, {givers[value]: kept(value) for value in chosen}, len(head) == 1)
 
     def as_cut(self, name: str, features: torch.Tensor) -> torch.Tensor:

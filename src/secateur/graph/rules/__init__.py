@@ -5,12 +5,12 @@ from functools import partial
 
 import torch
 
-from secateur.graph.linker import Linker
-from secateur.graph.parts import Route
+from secateur.graph.dependencies import DependencyBuilder
+from secateur.graph.parts import ExecutionPath
 from secateur.graph.rules import elementwise, indexing, layers, shapes
 from secateur.graph.tape import Op, Tape
 
-Rule = Callable[[Linker, Op], None]
+Rule = Callable[[DependencyBuilder, Op], None]
 
 _TABLE: dict[Rule, str] = {
     layers.convolution: "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
@@ -82,20 +82,30 @@ _TABLE: dict[Rule, str] = {
 RULES = {name: rule for rule, names in _TABLE.items() for name in names.split()}
 
 
+def register(*operators: str) -> Callable[[Rule], Rule]:
+    """Decorate a rule for these operators, named as `inspect` names them: `relu`, or `mylib::blur`."""
+
+    def registered(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(operators, rule))
+        return rule
+
+    return registered
+
+
 def rule_for(op: Op) -> Rule:
     default = elementwise.broadcast if torch.Tag.pointwise in op.func.tags else elementwise.unknown
     return RULES.get(op.name, default)
 
 
-def link(linker: Linker, tape: Tape) -> Route:
-    route = linker.begin(tape)
-    for linker.index, linker.op in enumerate(tape.ops):
-        rule_for(linker.op)(linker, linker.op)
+def link(builder: DependencyBuilder, tape: Tape) -> ExecutionPath:
+    path = builder.begin(tape)
+    for builder.index, builder.op in enumerate(tape.ops):
+        rule_for(builder.op)(builder, builder.op)
     for value in tape.outputs:
-        linker.freeze(linker[value], "they are outputs of the model")
+        builder.freeze(builder[value], "they are outputs of the model")
     for op in filter(partial(_is_dead_end, tape), tape.ops):
-        linker.freeze(linker[op.outputs[0]], f"no operator takes the result of {op}")
-    return route
+        builder.freeze(builder[op.outputs[0]], f"no operator takes the result of {op}")
+    return path
 
 
 def _is_dead_end(tape: Tape, op: Op) -> bool:

@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 import torch
 
-from secateur.graph.linker import Linker
+from secateur.graph.dependencies import DependencyBuilder
 from secateur.graph.parts import Axes, Axis
 from secateur.graph.rules.elementwise import unknown
 from secateur.graph.tape import Op
@@ -15,16 +15,16 @@ from secateur.graph.tape import Op
 _EMPTY = 7919
 
 
-def reshape(linker: Linker, op: Op) -> None:
+def reshape(builder: DependencyBuilder, op: Op) -> None:
     """Dimensions that merge repeat their units. When one splits, one part carries the units."""
-    axes = linker[op.inputs[0]]
-    before, after = ([size or _EMPTY for size in linker.shape(v)] for v in (op.inputs[0], op.outputs[0]))
+    axes = builder[op.inputs[0]]
+    before, after = ([size or _EMPTY for size in builder.shape(v)] for v in (op.inputs[0], op.outputs[0]))
     if prod(before) != prod(after):
-        return unknown(linker, op)
+        return unknown(builder, op)
     free = _inferred_dim(op, len(before))
     blocks = []
     for merged, split in _matching_dims(before, after):
-        if (flat := _flattened(linker, [axes[d] for d in merged], [before[d] for d in merged])) is not None:
+        if (flat := _flattened(builder, [axes[d] for d in merged], [before[d] for d in merged])) is not None:
             units = flat.reshape([after[dim] for dim in split])
             blocks.append(
                 (units, split, _likely_carriers(units, split.index(free) if free in split else None))
@@ -32,14 +32,14 @@ def reshape(linker: Linker, op: Op) -> None:
     result: Axes = [None] * len(after)
     sized = op.name not in ("flatten", "squeeze", "unsqueeze")
     choices = tuple(tuple(split[dim] for dim in carriers) for _, split, carriers in blocks)
-    guess = linker.guess(max(map(len, choices)), choices) if blocks and sized else 0
+    guess = builder.guess(max(map(len, choices)), choices) if blocks and sized else 0
     for units, split, carriers in blocks:
         if guess is None:
-            linker.hard_coded([units])
+            builder.hard_coded([units])
         else:
             carrier = carriers[min(guess, len(split) - 1)]
-            result[split[carrier]] = linker.tie_across(units, carrier)
-    return linker.emit(_matched(linker, op, result))
+            result[split[carrier]] = builder.tie_across(units, carrier)
+    return builder.emit(_matched(builder, op, result))
 
 
 def _inferred_dim(op: Op, rank: int) -> int | None:
@@ -60,13 +60,13 @@ def _matching_dims(before: list[int], after: list[int]) -> Iterator[tuple[list[i
         yield merged, split
 
 
-def _flattened(linker: Linker, axes: Axes, sizes: list[int]) -> Axis | None:
+def _flattened(builder: DependencyBuilder, axes: Axes, sizes: list[int]) -> Axis | None:
     """The unit of each element. Only one of the merged dimensions can stay prunable."""
     labelled = {dim: axis for dim, axis in enumerate(axes) if axis is not None}
     if not labelled:
         return None
-    chosen = max(labelled, key=lambda dim: (linker.is_produced(labelled[dim]), sizes[dim]))
-    linker.freeze(axis for dim, axis in labelled.items() if dim != chosen)
+    chosen = max(labelled, key=lambda dim: (builder.is_produced(labelled[dim]), sizes[dim]))
+    builder.freeze(axis for dim, axis in labelled.items() if dim != chosen)
     return np.tile(labelled[chosen].repeat(prod(sizes[chosen + 1 :])), prod(sizes[:chosen]))
 
 
@@ -78,16 +78,16 @@ def _likely_carriers(units: np.ndarray, inferred: int | None) -> list[int]:
     return sorted(range(units.ndim), key=likelihood, reverse=True)
 
 
-def _matched(linker: Linker, op: Op, axes: Axes) -> Axes:
+def _matched(builder: DependencyBuilder, op: Op, axes: Axes) -> Axes:
     """`view_as` and its like take their sizes from another tensor."""
     if op["other"] is None:
         return axes
-    return [linker.tie(ours, theirs) for ours, theirs in zip(axes, linker[op["other"]], strict=True)]
+    return [builder.tie(ours, theirs) for ours, theirs in zip(axes, builder[op["other"]], strict=True)]
 
 
-def permute(linker: Linker, op: Op) -> None:
-    axes = linker[op.inputs[0]]
-    linker.emit([axes[dim] for dim in permutation(op, len(axes))])
+def permute(builder: DependencyBuilder, op: Op) -> None:
+    axes = builder[op.inputs[0]]
+    builder.emit([axes[dim] for dim in permutation(op, len(axes))])
 
 
 def permutation(op: Op, rank: int) -> list[int]:
@@ -96,82 +96,84 @@ def permutation(op: Op, rank: int) -> list[int]:
     return [size - 2 for size in op.func(**op.arguments | {"self": probe}).shape]
 
 
-def expand(linker: Linker, op: Op) -> None:
-    axes, before, after = _with_leading_dims(linker, op)
+def expand(builder: DependencyBuilder, op: Op) -> None:
+    axes, before, after = _with_leading_dims(builder, op)
     grown = [
-        axis if old == new else linker.fresh(new) for axis, old, new in zip(axes, before, after, strict=True)
+        axis if old == new else builder.fresh(new) for axis, old, new in zip(axes, before, after, strict=True)
     ]
-    linker.emit(_matched(linker, op, grown))
+    builder.emit(_matched(builder, op, grown))
 
 
-def repeat(linker: Linker, op: Op) -> None:
-    axes, before, after = _with_leading_dims(linker, op)
-    linker.emit(
+def repeat(builder: DependencyBuilder, op: Op) -> None:
+    axes, before, after = _with_leading_dims(builder, op)
+    builder.emit(
         [
-            (linker.fresh(new) if old == 1 else None) if axis is None else np.tile(axis, new // old)
+            (builder.fresh(new) if old == 1 else None) if axis is None else np.tile(axis, new // old)
             for axis, old, new in zip(axes, before, after, strict=True)
         ]
     )
 
 
-def repeat_each(linker: Linker, op: Op) -> None:
+def repeat_each(builder: DependencyBuilder, op: Op) -> None:
     if op["dim"] is None or len(op.inputs) > 1:
-        return unknown(linker, op)
-    axes = linker[op["self"]]
+        return unknown(builder, op)
+    axes = builder[op["self"]]
     if (units := axes[op["dim"]]) is not None:
         axes[op["dim"]] = units.repeat(op["repeats"])
-    return linker.emit(axes)
+    return builder.emit(axes)
 
 
-def _with_leading_dims(linker: Linker, op: Op) -> tuple[Axes, tuple[int, ...], tuple[int, ...]]:
-    before, after = linker.shape(op.inputs[0]), linker.shape(op.outputs[0])
+def _with_leading_dims(builder: DependencyBuilder, op: Op) -> tuple[Axes, tuple[int, ...], tuple[int, ...]]:
+    before, after = builder.shape(op.inputs[0]), builder.shape(op.outputs[0])
     added = len(after) - len(before)
-    return [*[None] * added, *linker[op.inputs[0]]], (1,) * added + before, after
+    return [*[None] * added, *builder[op.inputs[0]]], (1,) * added + before, after
 
 
-def pixel_shuffle(linker: Linker, op: Op) -> None:
-    units = linker.units(op.inputs[0], -3).reshape(-1, op["upscale_factor"] ** 2)
-    _emit_channels(linker, op, linker.tie_across(units, 0))
+def pixel_shuffle(builder: DependencyBuilder, op: Op) -> None:
+    units = builder.units(op.inputs[0], -3).reshape(-1, op["upscale_factor"] ** 2)
+    _emit_channels(builder, op, builder.tie_across(units, 0))
 
 
-def pixel_unshuffle(linker: Linker, op: Op) -> None:
-    _emit_channels(linker, op, linker.units(op.inputs[0], -3).repeat(op["downscale_factor"] ** 2))
+def pixel_unshuffle(builder: DependencyBuilder, op: Op) -> None:
+    _emit_channels(builder, op, builder.units(op.inputs[0], -3).repeat(op["downscale_factor"] ** 2))
 
 
-def patches(linker: Linker, op: Op) -> None:
-    _emit_channels(linker, op, linker.units(op.inputs[0], -3).repeat(prod(op["kernel_size"])), positions=1)
+def patches(builder: DependencyBuilder, op: Op) -> None:
+    _emit_channels(builder, op, builder.units(op.inputs[0], -3).repeat(prod(op["kernel_size"])), positions=1)
 
 
-def unpatched(linker: Linker, op: Op) -> None:
-    units = linker.units(op.inputs[0], -2).reshape(-1, prod(op["kernel_size"]))
-    _emit_channels(linker, op, linker.tie_across(units, 0), dim=-2)
+def unpatched(builder: DependencyBuilder, op: Op) -> None:
+    units = builder.units(op.inputs[0], -2).reshape(-1, prod(op["kernel_size"]))
+    _emit_channels(builder, op, builder.tie_across(units, 0), dim=-2)
 
 
-def _emit_channels(linker: Linker, op: Op, channels: Axis, positions: int = 2, dim: int = -3) -> None:
-    axes = linker[op.inputs[0]]
-    linker.freeze(axes[dim + 1 :])
-    linker.emit([*axes[:dim], channels if len(channels) > 1 else None, *[None] * positions])
+def _emit_channels(
+    builder: DependencyBuilder, op: Op, channels: Axis, positions: int = 2, dim: int = -3
+) -> None:
+    axes = builder[op.inputs[0]]
+    builder.freeze(axes[dim + 1 :])
+    builder.emit([*axes[:dim], channels if len(channels) > 1 else None, *[None] * positions])
     if len(channels) == 1:
-        linker.freeze([channels])
+        builder.freeze([channels])
 
 
-def channel_shuffle(linker: Linker, op: Op) -> None:
-    axes = linker[op.inputs[0]]
-    units = linker.units(op.inputs[0], 1).reshape(op["groups"], -1)
-    axes[1] = linker.tie_across(units, 1).repeat(op["groups"])
-    linker.emit(axes)
+def channel_shuffle(builder: DependencyBuilder, op: Op) -> None:
+    axes = builder[op.inputs[0]]
+    units = builder.units(op.inputs[0], 1).reshape(op["groups"], -1)
+    axes[1] = builder.tie_across(units, 1).repeat(op["groups"])
+    builder.emit(axes)
 
 
-def windows(linker: Linker, op: Op) -> None:
-    axes = linker[op.inputs[0]]
-    linker.freeze([axes[op["dimension"]]])
+def windows(builder: DependencyBuilder, op: Op) -> None:
+    axes = builder[op.inputs[0]]
+    builder.freeze([axes[op["dimension"]]])
     axes[op["dimension"]] = None
-    linker.emit([*axes, None])
+    builder.emit([*axes, None])
 
 
-def complex_parts(linker: Linker, op: Op) -> None:
-    axes = linker[op.inputs[0]]
+def complex_parts(builder: DependencyBuilder, op: Op) -> None:
+    axes = builder[op.inputs[0]]
     if op.name == "view_as_real":
-        return linker.emit([*axes, None])
-    linker.freeze(axes[-1:])
-    return linker.emit(axes[:-1])
+        return builder.emit([*axes, None])
+    builder.freeze(axes[-1:])
+    return builder.emit(axes[:-1])

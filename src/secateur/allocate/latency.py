@@ -1,0 +1,127 @@
+"""A runtime's latency as Σ price × amount over kinds of work.
+
+The prices minimise the relative squared error of timings on this machine, by non-negative least squares.
+"""
+
+import hashlib
+import json
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from platformdirs import user_cache_path
+from scipy.optimize import nnls
+
+from secateur import distributed
+from secateur.allocate import cost, probes
+from secateur.allocate.probes import Probe
+from secateur.backends import Runtime
+from secateur.data import Batch
+from secateur.graph import Graph, trace
+from secateur.graph.parts import Term
+from secateur.progress import track
+
+KINDS = ("spatial", "pointwise", "depthwise", "weights", "maps", "fusible", "others", "calls")
+"""MACs of three kinds; elements of weights, of layers' maps and of other operators' results; and layers."""
+
+_FUSIBLE = {"batch_norm", "relu", "relu6", "hardtanh", "add"}
+_MULTIPLES = (4, 8, 16, 32)
+_SMOOTH_WIDTH = 96
+_TOLERATED_WASTE = 1.06
+
+
+@dataclass(frozen=True)
+class LatencyModel:
+    prices: dict[str, float]
+    """Nanoseconds for one unit of each kind of work, for one sample of a batch."""
+    multiple: int
+    """Widths that this divides run at full efficiency."""
+
+    def cost(self, graph: Graph) -> cost.Cost:
+        terms = (replace(term, count=term.count * self.prices[kind]) for kind, term in _work(graph))
+        return cost.Cost(graph, terms, "nanoseconds")
+
+
+def latency_model(runtime: Runtime) -> LatencyModel:
+    """Measured once for each machine and runtime, by one process."""
+    return distributed.on_first(lambda: _cached(runtime))
+
+
+def fitted(time: Callable[[list[Probe]], np.ndarray]) -> LatencyModel:
+    """`time` gives the nanoseconds of each probe."""
+    amounts = np.array([_amounts(probe) for probe in probes.SURVEY])
+    relative = amounts / time(probes.SURVEY)[:, None]
+    scale = relative.max(0)
+    prices = nnls(relative / scale, np.ones(len(relative)))[0] / scale
+    # Noise can price a kind at nothing, and its channels would then never be cut.
+    prices[:3] = prices[:3].clip(prices[:2].max() / 2)
+
+    uneven: list[Probe] = [
+        (block, _SMOOTH_WIDTH - multiple % _MULTIPLES[-1], 14)
+        for multiple in _MULTIPLES
+        for block in (probes.basic, probes.inverted)
+    ]
+    slowness = time(uneven) / (np.array([_amounts(probe) for probe in uneven]) @ prices)
+    waste = (slowness.reshape(-1, 2) / slowness[-2:]).mean(1)
+    multiple = next(m for m, share in zip(_MULTIPLES, waste, strict=True) if share < _TOLERATED_WASTE)
+    return LatencyModel(dict(zip(KINDS, prices.tolist(), strict=True)), multiple)
+
+
+def _cached(runtime: Runtime) -> LatencyModel:
+    file = _cache_file(runtime)
+    with suppress(OSError, ValueError, TypeError):
+        return LatencyModel(**json.loads(file.read_text()))
+
+    def time(chosen: list[Probe]) -> np.ndarray:
+        built = (probes.probe(*probe) for probe in track(chosen, "Timing this machine"))
+        latencies = runtime.benchmark([runtime.runner(model, Batch((x,))) for model, x in built], 0)
+        return np.array([1e6 * latency.quartiles_ms[0] / runtime.batch_size for latency in latencies])
+
+    model = fitted(time)
+    with suppress(OSError):  # a home folder may be read-only
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(json.dumps(asdict(model)))
+    return model
+
+
+def _cache_file(runtime: Runtime) -> Path:
+    on_cuda = torch.device(runtime.device).type == "cuda"
+    processor = torch.cuda.get_device_name(runtime.device) if on_cuda else torch.cpu.get_capabilities()
+    key = repr([platform.node(), processor, runtime, KINDS, *map(version, ("secateur", runtime.name))])
+    return user_cache_path("secateur") / f"latency-{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+
+
+def _amounts(probe: Probe) -> list[float]:
+    model, x = probes.probe(*probe)
+    work = list(_work(trace(model, Batch((x.repeat(2, 1, 1, 1),)))))
+    return [sum(term.count for found, term in work if found == kind) for kind in KINDS]
+
+
+def _work(graph: Graph) -> Iterator[tuple[str, Term]]:
+    """For one sample."""
+    path, tape = graph.path, graph.path.tape
+    layers = {layer.op: layer for layer in path.layers}
+
+    def elements(value: int, op: int) -> Term:
+        return Term(prod(tape.values[value].shape) / graph.batch_size, path.axes.get(value, []), op)
+
+    for term in path.macs:
+        kind, op = "pointwise", tape.ops[term.op]
+        if layer := layers.get(term.op):
+            shape = tape.values[op["weight"]].shape
+            kind = "depthwise" if layer.depthwise else "spatial" if prod(shape[2:]) > 1 else kind
+            yield "weights", Term(prod(shape), term.axes, term.op)
+            yield "calls", Term(1, [], term.op)
+            yield "maps", elements(op.inputs[0], term.op)
+            yield "maps", elements(op.outputs[0], term.op)
+        yield kind, replace(term, count=term.count / graph.batch_size)
+    for index, op in enumerate(tape.ops):
+        if index not in layers and not op.func.is_view:
+            for value in (value for value in op.outputs if tape.values[value].live):
+                yield "fusible" if op.name in _FUSIBLE else "others", elements(value, index)

@@ -1,0 +1,9 @@
+"""Runtimes: the files that they take, and how fast a model runs in them."""
+
+from secateur.backends.exporting import export
+from secateur.backends.onnx_runtime import OnnxModel
+from secateur.backends.runtime import Runtime
+from secateur.backends.stopwatch import Stopwatch, Timing
+from secateur.backends.timing import Latency
+
+__all__ = ["Latency", "OnnxModel", "Runtime", "Stopwatch", "Timing", "export"]

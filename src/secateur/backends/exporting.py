@@ -1,0 +1,69 @@
+"""ONNX and `torch.export` files, checked against PyTorch before they are written."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from secateur.backends.flat import Flat, exporting
+from secateur.backends.runtime import BACKENDS
+from secateur.data import Batch, tensors_in
+from secateur.data.images import Preprocessing
+from secateur.distributed import rank
+from secateur.errors import SecateurError
+from secateur.storage import write_file
+from secateur.storage.atomic import check_file
+
+TOLERANCE = 1e-3
+"""The largest difference allowed, as a share of the output's largest magnitude."""
+
+_CHECKED_SIZES = (1, 3)
+
+
+def export(
+    model: nn.Module,
+    example: Batch,
+    path: str | Path,
+    *,
+    preprocessing: Preprocessing | None = None,
+    class_names: list[str] | None = None,
+    force: bool = False,
+) -> float:
+    """Write a .onnx or .pt2 file for any batch size, and return its largest relative difference from PyTorch.
+
+    Other ranks than 0 write nothing, and return NaN.
+    """
+    by_suffix = {backend.suffix: backend for backend in reversed(BACKENDS.values())}
+    if (backend := by_suffix.get(Path(path).suffix.lower())) is None:
+        raise SecateurError(f"{path}: an export's name must end in {' or '.join(sorted(by_suffix))}")
+    if rank() != 0:
+        return torch.nan
+    check_file(path, force, is_ours=backend.has_written)
+    notes = {"preprocessing": preprocessing and preprocessing.to_json(), "class_names": class_names}
+    with exporting(model, str(path)), torch.no_grad():
+        if example.listed:
+            raise SecateurError("its input is a list, which has no batch axis")
+        flat = Flat(model, example)
+        content, reopened = backend.export(flat, json.dumps(notes))
+        difference = max(_checked(flat, reopened, size) for size in _CHECKED_SIZES)
+    write_file(path, content, force, is_ours=backend.has_written)
+    return difference
+
+
+def _checked(flat: Flat, reopened: Callable[..., Any], size: int) -> float:
+    """The largest relative difference at this batch size. Each side gets its own inputs to overwrite."""
+    expected, actual = tensors_in(flat(*flat.inputs(size))), tensors_in(reopened(*flat.inputs(size)))
+    if [x.shape for x in expected] != [x.shape for x in actual]:
+        raise SecateurError(f"its outputs have other shapes than PyTorch's at batch size {size}")
+    differences = [
+        (got.double() - want.double()).abs().max() / want.double().abs().max().clamp(min=1e-6)
+        for want, got in zip(expected, actual, strict=True)
+        if want.numel()
+    ]
+    worst = torch.stack(differences).max().item()
+    if not worst <= TOLERANCE:  # NaN fails too
+        raise SecateurError(f"its outputs differ from PyTorch's by {worst:.2%} at batch size {size}")
+    return worst

@@ -1,0 +1,92 @@
+"""A model as exporters want it: tensors in, tensors out."""
+
+import io
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import nn
+
+from secateur.data import Batch, tensors_in
+from secateur.errors import SecateurError, first_line
+from secateur.graph.modes import set_mode
+from secateur.graph.plain import plain_copy
+
+
+class Flat(nn.Module):
+    """A float32 copy on the CPU. Without its own output types, an export needs none of the model's source."""
+
+    def __init__(self, model: nn.Module, example: Batch) -> None:
+        super().__init__()
+        self.model = plain_copy(model).to("cpu").float()
+        self.example = example.to(torch.device("cpu"))
+        self.eval()
+
+    def train(self, mode: bool = True) -> "Flat":
+        """Exporters call this, and must not reach a `train` of the model's that does something else."""
+        self.training = mode
+        set_mode(self.model, training=mode)
+        return self
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
+        supply = iter(inputs)
+        outputs = tensors_in(self.example.map_inputs(lambda _: next(supply)).run(self.model))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def inputs(self, batch_size: int) -> tuple[torch.Tensor, ...]:
+        return tuple(resized(self.example, batch_size).inputs)
+
+    def batch_axes(self, axis: Any) -> tuple[Any, ...]:
+        return (tuple({0: axis} if is_batched(x, self.example) else None for x in self.example.inputs),)
+
+    def input_names(self) -> list[str]:
+        names = numbered("input", len(tensors_in(self.example.args)))
+        for keyword, value in self.example.kwargs.items():
+            names += numbered(keyword, len(tensors_in(value)))
+        return names
+
+
+def numbered(stem: str, count: int) -> list[str]:
+    return [f"{stem}_{index}" if index else stem for index in range(count)]
+
+
+def is_batched(tensor: torch.Tensor, example: Batch) -> bool:
+    return tensor.shape[:1] == (example.size,)
+
+
+def resized(example: Batch, size: int) -> Batch:
+    """`size` of the example's samples, repeated if it has too few."""
+    rows = [row % example.size for row in range(size)]
+    if example.listed:
+
+        def pick(value: object) -> object:
+            return [value[row] for row in rows] if isinstance(value, list) else value
+
+        return Batch(tuple(map(pick, example.args)), {k: pick(v) for k, v in example.kwargs.items()})
+    return example.map_inputs(lambda x: x[rows] if is_batched(x, example) else x)
+
+
+@contextmanager
+def exporting(model: nn.Module, target: str) -> Iterator[None]:
+    """Exporters print, warn, log and fail in many ways. The user gets silence, or one line."""
+    disabled, sink = logging.root.manager.disable, io.StringIO()
+    logging.disable(logging.CRITICAL)
+    # On failure, C++ code prints the whole graph to standard output, and has no setting to stop that.
+    no_graph = patch("torch._C._jit_onnx_log")
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink), no_graph:
+            yield
+    except Exception as error:
+        raise SecateurError(f"cannot export {type(model).__name__} to {target}: {_cause(error)}") from error
+    finally:
+        logging.disable(disabled)
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return first_line(error)[:300] or type(error).__name__

@@ -1,0 +1,1 @@
+"""Replay a model on calibration samples, and gather the statistics that the later stages share."""

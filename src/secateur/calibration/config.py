@@ -1,0 +1,72 @@
+"""The constants of the statistics, the ordering, the allocation and the refit."""
+
+import math
+from dataclasses import dataclass
+
+from secateur.errors import SecateurError
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """The defaults were chosen on held-out images, with CIFAR ResNets, ImageNet ResNets and MobileNetV2."""
+
+    statistics_samples: int = 384
+    """For covariances and gradient moments. More barely change the result."""
+    damage_samples: int = 192
+    """Others, for the damage curves: on its own samples, a wide layer can predict anything."""
+    compensation_samples: int = 256
+    """For the covariances, where there is no ordering to have gathered them."""
+    positions: int = 32
+    """The fewest rows taken from each sample. Neighbouring positions of a map add little."""
+    most_correlated: int = 8192
+    """A consumer of more channels keeps only variances, since its matrices would take gigabytes."""
+    damping: float = 1e-3
+    """Added to a covariance's diagonal, as a share of it, so that it has an inverse."""
+
+    obs_rounds: int = 12
+    """Updates of a group's whole matrices. Between them, the search is exact among the likeliest channels."""
+    obs_least_round: int = 32
+    """Channels. A smaller round would save no time."""
+    lasting_share: float = 0.2
+    """Of the first layer's damage, what outlasts the refits of all later layers."""
+
+    pareto_plans: int = 1024
+    """Kept at each step, which spaces the front about 0.1% of the cost apart."""
+    pareto_sweeps: int = 3
+    """Costs are products of widths, so one sweep of the groups is not exact."""
+
+    paused_bytes: int = 800 << 20
+    """The activations of paused batches. Early layers get by with few images, as their maps are large."""
+    hold_out_every: int = 8
+    """One batch in this many checks that a refit helps."""
+    rows_per_unknown: int = 32
+    """With this many, a regression hardly overfits."""
+    least_rows: int = 16384
+    """For a layer with few unknowns, whose rows are cheap."""
+    least_grouped_rows: int = 2048
+    """For a grouped layer, where each row serves every group."""
+    plenty_of_rows: int = 49152
+    """More gain nothing, even where they are cheap."""
+    cheap_table_bytes: int = 160 << 20
+    """A layer's rows take no time to speak of up to this size."""
+    largest_table_bytes: int = 640 << 20
+    """With `paused_bytes`, this bounds the memory."""
+    ridge: float = 6
+    """Times the unknowns for each row, as a share of the inputs' energy: few rows trust the old weights."""
+    ridge_search_rows: int = 5
+    """For each unknown. With fewer, the best ridge varies enough to be worth a search."""
+    ridge_factor: float = 4
+    """That search's step. The error is flat enough near its least for a coarse one."""
+    ridge_levels: int = 4
+    """Its most steps each way, since each takes a factorisation."""
+    ridge_gain: float = 0.002
+    """The fall in held-out error that earns another step, being more than noise."""
+    newton_gain: float = 0.02
+    """The fall in held-out error that earns a second Newton step."""
+    merge_damping: float = 0.01
+    """Keeps a kept channel from taking on much for a consumer that hardly reads it."""
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise SecateurError(f"config: {name} must be a positive number, not {value!r}")

@@ -1,0 +1,98 @@
+"""How the output depends on the channels x that each consumer takes in.
+
+With v a random direction among the outputs y, which the task shapes, g = ∂(v · y)/∂x and G = E[ggᵀ]. An error
+e in x then moves the output by about eᵀGe. G is the gradient factor of K-FAC (Martens and Grosse 2015).
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import torch
+
+from secateur import distributed
+from secateur.calibration import heap
+from secateur.calibration.batches import Calibration, RecordedBatch
+from secateur.calibration.gradients import DifferentiableRun, Tap, judged_values
+from secateur.calibration.products import mirrored
+from secateur.calibration.statistics import (
+    InputStats,
+    Statistics,
+    add_moment,
+    empty_statistics,
+    keyed_consumers,
+    require_finite,
+)
+from secateur.data import Samples
+from secateur.tasks import Task
+
+Observer = Callable[[InputStats, torch.Tensor, torch.Tensor], None]
+
+
+class Curvature:
+    def __init__(self, stats: InputStats) -> None:
+        self.stats = stats
+        self.grad_moment = torch.zeros_like(stats.covariance)
+        """G, summed over positions."""
+
+    def observe(self, values: torch.Tensor, gradient: torch.Tensor, samples: int) -> None:
+        self.stats.observe(values, samples)
+        table = self.stats.table(gradient)
+        if len(rows := self.stats.sampled(table, samples)):
+            add_moment(self.grad_moment, rows, len(table) / len(rows))
+
+    def finish(self) -> None:
+        self.stats.finish()
+        if self.stats.can_compensate:
+            self.grad_moment = mirrored(self.grad_moment)
+        require_finite(distributed.total(self.grad_moment))
+
+    @cached_property
+    def precision(self) -> torch.Tensor:
+        """The inverse of the channels' covariance."""
+        return torch.cholesky_inverse(torch.linalg.cholesky(self.stats.damped_covariance())).float()
+
+
+def collect_curvature(
+    calibration: Calibration, task: Task, samples: Samples
+) -> tuple[Statistics, list[Curvature]]:
+    statistics = empty_statistics(calibration)
+    curvatures = {stats: Curvature(stats) for stats in statistics.values()}
+
+    def observe(samples: int, stats: InputStats, values: torch.Tensor, gradient: torch.Tensor) -> None:
+        curvatures[stats].observe(values, gradient, samples)
+
+    for recorded in calibration.passes(samples, "Gathering statistics"):
+        back_propagate(recorded, task, statistics, partial(observe, recorded.batch.size))
+    heap.trim()
+    for curvature in curvatures.values():
+        curvature.finish()
+    return statistics, list(curvatures.values())
+
+
+@torch.enable_grad()
+def back_propagate(recorded: RecordedBatch, task: Task, statistics: Statistics, observer: Observer) -> None:
+    """Show `observer` each consumer's x and g."""
+    consumers = defaultdict(list)
+    for key, consumer, _ in keyed_consumers(recorded.path):
+        consumers[consumer.op].append((statistics[key], recorded.input_of(consumer)))
+    tape, judged = recorded.program.tape, judged_values(recorded)
+    run, anchor = DifferentiableRun(recorded.program, recorded.batch), torch.zeros((), requires_grad=True)
+    outputs, inner = [], judged - set(tape.outputs)
+    for index, op in enumerate(tape.ops):
+        own: dict[int, torch.Tensor] = {}
+        for stats, value in consumers[index]:
+            own[value] = Tap.apply(own.get(value, run[value]), anchor, partial(observer, stats))
+        outputs += [x.clone() for v, x in zip(op.outputs, run.step(own), strict=True) if v in inner]
+    outputs += [run[value] for value in sorted(judged - inner)]  # after any writes to them
+    if outputs := [output for output in outputs if output.requires_grad and output.numel()]:
+        noise = torch.Generator(outputs[0].device).manual_seed(recorded.seed)
+        run.backward(outputs, [_direction(task, x.detach(), noise) for x in outputs], anchor)
+
+
+def _direction(task: Task, output: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
+    """Scaled so that each output weighs the same, whatever its size and units."""
+    signs = task.projection(output, torch.empty_like(output).bernoulli_(generator=noise).mul_(2).sub_(1))
+    finite = output.nan_to_num(0, 0, 0)
+    energy = (finite - finite.mean() * (finite.numel() > 1)).square().sum() / len(torch.atleast_1d(output))
+    return signs * output.isfinite() / (energy.sqrt() + 1e-12)

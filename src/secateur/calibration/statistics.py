@@ -1,0 +1,139 @@
+"""The moments of the channels x that each consumer takes in: E[x], and C = E[(x − E[x])(x − E[x])ᵀ].
+
+A consumer with nowhere to put a constant gets E[xxᵀ] in place of C.
+"""
+
+from collections.abc import Hashable
+from math import ceil
+
+import numpy as np
+import torch
+
+from secateur import distributed
+from secateur.calibration import heap
+from secateur.calibration.batches import Calibration
+from secateur.calibration.products import add_lower_gram, mirrored
+from secateur.data import Samples
+from secateur.errors import SecateurError
+from secateur.graph import Layer
+from secateur.graph.parts import Consumer, ExecutionPath
+from secateur.graph.replay import Run
+from secateur.graph.weights import offsets
+
+
+class InputStats:
+    """The channels that flow into one consumer, as rows of a table."""
+
+    def __init__(
+        self, consumer: Consumer, layer: Layer | None, has_offset: bool, calibration: Calibration
+    ) -> None:
+        self.dim, self.layer, self.config = consumer.dim, layer, calibration.config
+        self.taps = _repeats(consumer.units) if layer is None or layer.groups == 1 else 1
+        """A flattened map gives each channel several inputs. They count as positions."""
+        self.units = consumer.units[:: self.taps]
+        count = len(self.units)
+        self.can_compensate = layer is not None and layer.direct and count <= self.config.most_correlated
+        """Whether the channels that stay can stand in for those that go."""
+        self.centred = self.can_compensate and has_offset
+        shape = (count, count) if self.can_compensate else (count,)
+        self.rows = 0
+        self.mean = torch.zeros(count, device=calibration.device)
+        self.covariance = self.mean.new_zeros(shape)
+        """The second moment of the channels: about their mean if `centred`, else about zero."""
+        self._origin: torch.Tensor | None = None
+
+    def table(self, tensor: torch.Tensor) -> torch.Tensor:
+        rows = tensor.detach().movedim(self.dim, -1).unflatten(-1, (-1, self.taps)).transpose(-1, -2)
+        return rows.reshape(-1, len(self.units)).float()
+
+    def sampled(self, table: torch.Tensor, samples: int) -> torch.Tensor:
+        wanted = samples * max(self.config.positions, len(self.units) // 8)
+        # An odd stride does not fall into step with a map's rows.
+        return table[:: ceil(len(table) / wanted) - 1 | 1 if len(table) > wanted else 1]
+
+    def observe(self, values: torch.Tensor, samples: int) -> None:
+        if not len(rows := self.sampled(self.table(values), samples)):
+            return
+        if self._origin is None:  # moments about a point near the mean lose less to rounding
+            self._origin = rows.mean(0)
+        rows = rows - self._origin
+        self.rows += len(rows)
+        self.mean += rows.sum(0)
+        add_moment(self.covariance, rows)
+
+    def finish(self) -> None:
+        if self.can_compensate:
+            self.covariance = mirrored(self.covariance)
+        outer = torch.outer if self.can_compensate else torch.mul
+        origin = torch.zeros_like(self.mean) if self._origin is None else self._origin
+        origin, total = origin.double(), self.mean.double()
+        raw = self.covariance + outer(origin, total) + outer(total + self.rows * origin, origin)
+        total = distributed.total(total + self.rows * origin)
+        self.rows = sum(distributed.gathered(self.rows))
+        mean = total / max(self.rows, 1) * self.centred
+        self.mean = mean.float()
+        self.covariance = (distributed.total(raw) / max(self.rows, 1) - outer(mean, mean)).float()
+        require_finite(self.covariance)
+
+    def damped_covariance(self) -> torch.Tensor:
+        """Shrunk towards its diagonal as far as the rows are too few, so that it has an inverse."""
+        assert self.layer is not None
+        per_group = len(self.units) // self.layer.groups
+        group = torch.arange(len(self.units), device=self.covariance.device) // per_group
+        covariance = self.covariance.double() * (group[:, None] == group)
+        variance = covariance.diagonal().clamp_(min=0)
+        damping = self.config.damping
+        variance += (variance + damping * variance.mean() + 1e-20) * (per_group / max(self.rows, 1) + damping)
+        return covariance
+
+
+Statistics = dict[Hashable, InputStats]
+
+
+def require_finite(*statistics: torch.Tensor) -> None:
+    if not all(x.isfinite().all() for x in statistics):
+        raise SecateurError("the model gives NaN or infinity on this data")
+
+
+def empty_statistics(calibration: Calibration) -> Statistics:
+    with_offset, statistics = offsets(calibration.graph), Statistics()
+    for path in calibration.graph.paths:
+        for key, consumer, layer in keyed_consumers(path):
+            if key not in statistics:
+                statistics[key] = InputStats(consumer, layer, key in with_offset, calibration)
+    return statistics
+
+
+def collect_statistics(calibration: Calibration, samples: Samples) -> Statistics:
+    statistics = empty_statistics(calibration)
+    for recorded in calibration.passes(samples, "Gathering statistics"):
+        run = Run(recorded.program, recorded.batch)
+        for key, consumer, _ in keyed_consumers(recorded.path):
+            run.until(consumer.op)
+            statistics[key].observe(run[recorded.input_of(consumer)], recorded.batch.size)
+    heap.trim()
+    for stats in statistics.values():
+        stats.finish()
+    return statistics
+
+
+def keyed_consumers(path: ExecutionPath) -> list[tuple[Hashable, Consumer, Layer | None]]:
+    """Each consumer, under a key that all uses of one weight share."""
+    layers = {layer.op: layer for layer in path.layers}
+    return [
+        (layer.weight if layer else (path, consumer), consumer, layer)
+        for consumer in path.consumers
+        for layer in [layers.get(consumer.op)]
+    ]
+
+
+def _repeats(units: np.ndarray) -> int:
+    """How many times in a row every unit occurs."""
+    return int(np.gcd.reduce([*np.flatnonzero(np.diff(units)) + 1, len(units)]))
+
+
+def add_moment(moment: torch.Tensor, rows: torch.Tensor, weight: float = 1) -> None:
+    if moment.ndim == 2:
+        add_lower_gram(moment, rows, weight)
+    else:
+        moment += weight * rows.square().sum(0)

@@ -1,0 +1,112 @@
+"""The evaluation transform: resize, centre crop, normalise."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from secateur.data.images.decoding import MAX_PIXELS, grey_or_rgb
+from secateur.errors import SecateurError
+
+MAX_SIDE = 4096
+_FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: tuple[int, int]
+    """Height and width."""
+    crop: float = 1.0
+    """The share of the resized short side that the centre crop keeps."""
+    interpolation: str = "bilinear"
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    squash: bool = False
+    """Resize each side on its own, giving up the aspect ratio."""
+    pad: bool = False
+    """Fit the long side instead of the short one, and fill the rest with the mean."""
+    bgr: bool = False
+    """Reverse the channels, last of all."""
+
+    def __post_init__(self) -> None:
+        for field in ("size", "mean", "std"):  # JSON and flags give lists
+            object.__setattr__(self, field, tuple(getattr(self, field)))
+        sides_fit = all(isinstance(side, int) and 0 < side <= MAX_SIDE for side in self.size)
+        rules = [
+            ("size", len(self.size) == 2 and sides_fit, f"a height and a width from 1 to {MAX_SIDE}"),
+            ("crop", 0.25 <= self.crop <= 2, "from 0.25 to 2"),
+            ("interpolation", self.interpolation in _FILTERS, f"one of {', '.join(_FILTERS)}"),
+            ("mean", self.channels in (1, 3) and all(map(math.isfinite, self.mean)), "1 or 3 numbers"),
+            ("std", len(self.std) == self.channels, "as long as mean"),
+            ("std", all(0 < value < math.inf for value in self.std), "positive"),
+            *(
+                (name, isinstance(getattr(self, name), bool), "true or false")
+                for name in ("squash", "pad", "bgr")
+            ),
+        ]
+        for field, holds, wanted in rules:
+            if not holds:
+                raise SecateurError(f"preprocessing: {field} must be {wanted}, not {getattr(self, field)!r}")
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {key: item for key, item in asdict(self).items() if item or key not in ("pad", "bgr")}
+        return {key: list(item) if isinstance(item, tuple) else item for key, item in fields.items()}
+
+    @classmethod
+    def from_json(cls, fields: Any) -> "Preprocessing":
+        try:
+            return cls(**fields)
+        except TypeError as error:
+            raise SecateurError(f"preprocessing: malformed settings ({error})") from error
+
+    def pixels(self, image: Image.Image) -> torch.Tensor:
+        """The resized and cropped image, as uint8 CHW."""
+        image, mode = grey_or_rgb(image), "L" if self.channels == 1 else "RGB"
+        pixels = np.array(self._fit(image if image.mode == mode else image.convert(mode)))
+        return torch.from_numpy(np.ascontiguousarray(np.atleast_3d(pixels).transpose(2, 0, 1)))
+
+    def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
+        """uint8 CHW or NCHW to the model's float32 input."""
+        mean, std = torch.tensor([self.mean, self.std], dtype=torch.float32, device=pixels.device)
+        inputs = (pixels.float() / 255).sub_(mean[:, None, None]).div_(std[:, None, None])
+        return inputs.flip(-3) if self.bgr else inputs
+
+    def _fit(self, image: Image.Image) -> Image.Image:
+        height, width = self.size
+        if self.crop == 1 and image.size == (width, height):
+            return image
+        full_height, full_width = self._resized(image.height, image.width)
+        top, left = _margin(full_height, height), _margin(full_width, width)
+        resampling = _FILTERS[self.interpolation]
+        if full_height * full_width > MAX_PIXELS and self.crop <= 1:  # a sliver: enlarge only what stays
+            across, down = image.width / full_width, image.height / full_height
+            box = (left * across, top * down, (left + width) * across, (top + height) * down)
+            return image.resize((width, height), resampling, box)
+        resized = image.resize((full_width, full_height), resampling)
+        fill = tuple(round(255 * value) for value in self.mean) if self.pad else 0
+        fitted = Image.new(image.mode, (width, height), fill)
+        fitted.paste(resized, (-left, -top))
+        return fitted
+
+    def _resized(self, height: int, width: int) -> tuple[int, int]:
+        """The size before cropping, rounded as torchvision and timm round it."""
+        # The nudge keeps 224 / (224 / 232) from flooring to 231.
+        least_height, least_width = (max(1, math.floor(side / self.crop + 1e-9)) for side in self.size)
+        if self.squash:
+            return least_height, least_width
+        if least_height == least_width and not self.pad:
+            short = min(height, width)
+            return least_height * height // short, least_width * width // short
+        shrink = (max if self.pad else min)(height / least_height, width / least_width)
+        return max(1, round(height / shrink)), max(1, round(width / shrink))
+
+
+def _margin(full: int, kept: int) -> int:
+    return round((full - kept) / 2) if full >= kept else -((kept - full) // 2)

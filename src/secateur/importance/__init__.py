@@ -1,0 +1,6 @@
+"""Score: the order in which each group loses its channels, and the damage that this does."""
+
+from secateur.importance.base import Channels, GeometricMedian, Importance, L1Norm
+from secateur.importance.obs import OptimalBrainSurgeon
+
+__all__ = ["Channels", "GeometricMedian", "Importance", "L1Norm", "OptimalBrainSurgeon"]

@@ -1,0 +1,111 @@
+"""A task, and what holds for any model whose outputs mean nothing in particular."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import torch
+from torch import nn
+
+from secateur import distributed
+from secateur.data import Batch, Samples
+from secateur.errors import SecateurError
+from secateur.tasks.outputs import MOST_COMPARED, output_error, paired, relative_error
+from secateur.tasks.scoring import Scorer
+
+Loss = Callable[[Any, Any], torch.Tensor]
+
+FEW_SAMPLES = 10_000
+ERROR_WEIGHT = 5.0
+"""Of a relative squared error, beside a task's own loss."""
+
+
+class Evaluation(Protocol):
+    """A model's result on some samples. A higher score is better."""
+
+    @property
+    def score(self) -> float: ...
+    @property
+    def standard_error(self) -> float: ...
+    def __len__(self) -> int: ...
+    def paired_error(self, other: Self) -> float:
+        """The standard error of the difference from another model's score on the same samples."""
+
+
+class Showing(NamedTuple):
+    """What a report may assume and show."""
+
+    class_names: list[str] | None = None
+    thumbnails: bool = False
+    trusts_labels: bool = True
+    """Labels that came with `data` may be anything, such as the folder numbers of an ImageFolder."""
+
+
+class Task:
+    """Outputs are compared by relative squared error. There is no metric or loss but the user's own."""
+
+    metric: ClassVar[str | None] = None
+    """The name of what `evaluate` measures."""
+    most_scored: ClassVar[int] = MOST_COMPARED
+    """The most samples to hold out of the data for the report, where the user sets none aside."""
+
+    user_metric: Callable[[nn.Module], float] | None = None
+    user_loss: Loss | None = None
+
+    @classmethod
+    def suits(cls, output: Any, batch_size: int, targets: list[Any]) -> bool:
+        return True
+
+    def projection(self, output: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
+        """From random `signs`, a direction v with E[(v · change)²] the harm of a small change of `output`."""
+        return signs
+
+    def distance(self, output: Any, wanted: Any) -> list[torch.Tensor]:
+        """The error of each output tensor that has a match among the original's."""
+        return [relative_error(*pair) for pair in paired(output, wanted)]
+
+    def distillation_loss(self, output: Any, wanted: Any) -> torch.Tensor | float:
+        return ERROR_WEIGHT * sum(self.distance(output, wanted))
+
+    def loss(self, model: nn.Module, example: Batch) -> Loss | None:
+        """To train on targets like the example's. None leaves only distillation."""
+        return self.user_loss
+
+    def is_invariant(self, target: Any) -> bool:
+        """Whether the target stays true of an image that is shifted or mirrored."""
+        return target is None
+
+    def has_few(self, samples: Samples) -> bool:
+        """Too few to fine-tune a repaired model on their labels, and no loss of the user's to do it by."""
+        return len(samples) < FEW_SAMPLES and self.user_loss is None
+
+    def evaluate(self, models: Sequence[nn.Module], samples: Samples) -> Sequence[Evaluation]:
+        """All models see the very same tensors."""
+        raise SecateurError("accuracy needs class scores and an integer label per sample; pass `evaluate`")
+
+    def score(self, model: nn.Module, samples: Samples | None) -> float:
+        """The user's metric, or else the task's."""
+        if self.user_metric is not None:
+            return distributed.agreed(self.user_metric(model))
+        assert samples is not None
+        return self.evaluate([model], samples)[0].score
+
+    def scorer(self, val: Samples | None, original: nn.Module, like: nn.Module | None = None) -> Scorer:
+        """To score many cuts, of models `like` this one."""
+        return Scorer(partial(self.score, samples=val))
+
+    def label_fault(self, original: nn.Module, samples: Samples) -> str | None:
+        """Why no decision can rest on these samples' targets, if so."""
+        self.evaluate([original], samples[:2])
+        return None
+
+    def compare(
+        self, original: nn.Module, pruned: nn.Module, samples: Samples, showing: Showing
+    ) -> dict[str, Any]:
+        """The report's `quality`, and any other of its parts that depend on the task."""
+        if self.metric is None or not samples.labelled:
+            error = output_error(original, pruned, samples[:MOST_COMPARED])
+            return {"quality": {"samples": error["samples"] if error else 0, "output_error": error}}
+        before, after = self.evaluate([original, pruned], samples)
+        figures = {"name": self.metric, "before": before.score, "after": after.score}
+        return {"quality": {"samples": len(before), "metric": figures}}

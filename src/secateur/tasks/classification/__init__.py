@@ -1,0 +1,1 @@
+"""Classifiers: a row of class scores for each sample."""

@@ -1,0 +1,61 @@
+"""What is done to a model: a list of transforms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from torch import nn
+
+from secateur.data import Batch
+from secateur.graph import Graph, Selection
+from secateur.graph.copies import copy_of
+from secateur.graph.parts import ExecutionPath
+from secateur.graph.tracing import path_of
+from secateur.transforms.base import Transform, require_fields
+from secateur.transforms.blocks import RemoveBlocks
+from secateur.transforms.channels import SliceChannels
+
+TRANSFORMS: tuple[type[Transform], ...] = (SliceChannels, RemoveBlocks)
+"""In the order in which they apply."""
+
+T = TypeVar("T", bound=Transform)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    transforms: Sequence[Transform] = ()
+    """At most one of each kind."""
+    notes: dict[str, Any] = field(default_factory=dict)
+    """The decisions behind it, as JSON for the report."""
+    trained: nn.Module | None = None
+    """The edited model, if choosing the plan took training whose weights are to be kept."""
+
+    @classmethod
+    def keeping(cls, graph: Graph, selection: Selection, *others: Transform, **notes: Any) -> "Plan":
+        return cls([SliceChannels(graph.slices(selection), selection), *others], notes)
+
+    def __getitem__(self, kind: type[T]) -> T:
+        return next((transform for transform in self.transforms if isinstance(transform, kind)), kind())
+
+    @property
+    def selection(self) -> Selection:
+        return self[SliceChannels].selection
+
+    def apply(self, model: nn.Module, *, share_uncut: bool = False) -> nn.Module:
+        """An edited copy. For a passing trial, it may share the tensors that stay whole with `model`."""
+        for kind in TRANSFORMS:
+            model = self[kind].apply(model)
+        return model if share_uncut else copy_of(model)
+
+    def trace(self, model: nn.Module, graph: Graph, example: Batch) -> ExecutionPath:
+        """A pass of the edited model, from which its costs are counted."""
+        script = None if self[RemoveBlocks].names else graph.path.tape
+        return path_of(model, example, script)
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for kind in TRANSFORMS for key, value in self[kind].to_json().items()}
+
+    @classmethod
+    def from_json(cls, record: Any) -> "Plan":
+        require_fields(record, "a cut", **{key: x for kind in TRANSFORMS for key, x in kind.fields.items()})
+        return cls([kind.from_json(record) for kind in TRANSFORMS])
