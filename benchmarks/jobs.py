@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from secateur.api.callbacks import with_callbacks
+from secateur.api.callbacks import Callbacks
 from secateur.api.setup import final_training, graph_of, read, solvers_copy, split, task_of
 from secateur.methods import Job
 from secateur.train import Checkpoints
@@ -15,7 +15,7 @@ def prepare(
     original, training = solvers_copy(model, device), final_training(method, epochs, training)
     given = read(original, seed, data, val=val)
     callbacks = others.pop("evaluate", None), others.pop("loss", None)
-    task = with_callbacks(task_of(original, given, None), model, *callbacks, seed)
+    task = task_of(original, given, None, Callbacks(model, *callbacks, seed))
     splits = split(given, task, [method], training, seed, least_val=least_val)
     graph = graph_of(original, splits.data.example(), others.pop("ignore", ()), model)
     job = Job(original, graph, task, splits, training, seed, Checkpoints(others.pop("checkpoints", None)))

@@ -15,9 +15,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from secateur.data import tensors_in
-from secateur.graph.copies import copy_of, named_tensors
+from secateur.graph import Program, Run, copy_of, named_tensors
 from secateur.graph.record import record
-from secateur.graph.replay import Program, Run
 from secateur.graph.slicing import slice_tensors
 
 TOLERANCE = 2e-3

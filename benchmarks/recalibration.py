@@ -1,6 +1,6 @@
 """Batch-norm statistics measured afresh, with no gradient step. It is the repair that the peer is given."""
 
-from secateur.graph.running import Placement, batch_norms, evaluating
+from secateur.graph import Placement, batch_norms, evaluating
 
 LEAST_BATCH = 32  # each layer sees inputs normalised by their own batch, so small ones add noise
 

@@ -29,7 +29,7 @@ import secateur
 from secateur import load, prune
 from secateur.allocate import cost
 from secateur.data import Batch, tensors_in
-from secateur.graph.copies import copy_of
+from secateur.graph import copy_of
 from secateur.methods import L1, Auto
 
 BUDGET = 0.7

@@ -32,29 +32,14 @@ _HOMES = {
     "load": "storage",
 }
 
-__all__ = [
-    "BudgetError",
-    "Result",
-    "Runtime",
-    "SecateurError",
-    "Training",
-    "build",
-    "compare",
-    "export",
-    "importance",
-    "inspect",
-    "load",
-    "methods",
-    "prune",
-    "sensitivity",
-    "tasks",
-]
+_PACKAGES = ("importance", "methods", "tasks")
+__all__ = ["BudgetError", "SecateurError", *_HOMES, *_PACKAGES]
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("importance", "methods", "tasks"):
+    if name in _PACKAGES:
         return importlib.import_module(f"secateur.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'secateur' has no attribute {name!r}")

@@ -12,10 +12,15 @@ from hypothesis import strategies as st
 from torch import nn
 
 from secateur.allocate import ParetoFront, Target, by_priority, cost, uniformly
+from secateur.calibration import EngineConfig
 from secateur.data import Batch
 from secateur.errors import BudgetError
 from secateur.graph import trace
-from secateur.transforms.blocks import find_blocks
+from secateur.transforms import find_blocks
+
+
+def front_of(target, damage):
+    return ParetoFront(target, damage, EngineConfig())
 
 
 class Residual(nn.Sequential):
@@ -64,7 +69,7 @@ def harm(damage, plans):
 def test_the_plan_has_the_least_damage_under_the_ceiling(shape, seed):
     target = chain(*shape[0], round_to=shape[1])
     damage, plans = curves(target, seed), np.array(list(product(*target.options)))
-    front, macs = ParetoFront(target, damage), chain_macs(plans)
+    front, macs = front_of(target, damage), chain_macs(plans)
     for limit in np.linspace(macs.min(), macs.max(), 9):
         widths, _ = front.under(limit)
         assert chain_macs(widths[None]) <= limit
@@ -75,7 +80,7 @@ def test_the_plan_has_the_least_damage_under_the_ceiling(shape, seed):
 def test_the_search_is_all_but_exact_where_it_cannot_keep_every_plan(seed):
     target = chain(*[14] * 5)
     damage, plans = curves(target, seed), np.stack(np.meshgrid(*target.options), -1).reshape(-1, 5)
-    front, macs, harms = ParetoFront(target, damage), chain_macs(plans), harm(damage, plans)
+    front, macs, harms = front_of(target, damage), chain_macs(plans), harm(damage, plans)
     for limit in np.linspace(macs.min(), macs.max(), 15):
         assert harm(damage, front.under(limit)[0]) <= 1.02 * harms[macs <= limit].min() + 1e-6
 
@@ -87,7 +92,7 @@ def test_blocks_and_widths_are_chosen_together(seed):
     stream, first, second, third = target.options
     damage, plans = curves(target, seed), np.array(list(product(stream, [*first, 0], second, [*third, 0])))
     s, a, b, c = plans.T
-    front, macs = ParetoFront(target, damage), 7 * s + 2 * s * a + (s * b + b * c + c * s) * (c > 0)
+    front, macs = front_of(target, damage), 7 * s + 2 * s * a + (s * b + b * c + c * s) * (c > 0)
     assert target.least == macs.min()
     for limit in np.linspace(macs.min(), macs.max(), 15):
         widths, gone = front.under(limit)
@@ -100,7 +105,7 @@ def test_blocks_and_widths_are_chosen_together(seed):
 def test_a_looser_budget_never_gives_a_worse_plan(seed):
     target = chain(*[48] * 10)
     damage = curves(target, seed)
-    front, limits = ParetoFront(target, damage), np.linspace(target.least, target.cost.whole, 40)
+    front, limits = front_of(target, damage), np.linspace(target.least, target.cost.whole, 40)
     harms = [harm(damage, front.under(limit)[0]) for limit in limits]
     assert np.diff(harms).max() <= 1e-6
     assert harms[-1] == 0
@@ -110,13 +115,13 @@ def test_budget_is_left_unused_rather_than_harm_done():
     target = chain(32, 32, round_to=16)
     damage = [1e-4 * np.arange(33), np.arange(33.0)]
     # Halving the harmful group would land right on the limit, and halving the other lands well below it.
-    assert ParetoFront(target, damage).under(target.cost(np.array([32, 16])))[0].tolist() == [16, 32]
+    assert front_of(target, damage).under(target.cost(np.array([32, 16])))[0].tolist() == [16, 32]
 
 
 def test_where_nothing_matters_the_cut_is_even():
     target = chain(64, 64, 64)
     channels = replace(target, cost=cost.channels(target.graph))
-    assert ParetoFront(channels, [np.zeros(65)] * 3).under(96)[0].tolist() == [32, 32, 32]
+    assert front_of(channels, [np.zeros(65)] * 3).under(96)[0].tolist() == [32, 32, 32]
 
 
 @settings(max_examples=25)
@@ -137,7 +142,7 @@ def test_priorities_spare_the_most_valued_channels_that_the_ceiling_allows(seed,
 
 def test_an_unreachable_budget_names_the_smallest_model():
     target = replace(chain(8, 8, 8), limit=10)
-    for allocate in (uniformly, lambda target: ParetoFront(target, curves(target, 0)).under(10)):
+    for allocate in (uniformly, lambda target: front_of(target, curves(target, 0)).under(10)):
         with pytest.raises(BudgetError, match="the smallest model has 22 "):  # 5×2 + 2×2 + 2×2 + 2×2
             allocate(target)
 
@@ -145,7 +150,7 @@ def test_an_unreachable_budget_names_the_smallest_model():
 def test_only_a_deep_cut_takes_odd_widths_by_default_and_a_lighter_one_is_never_worse():
     target = replace(chain(12, 20, 32, round_to=16), graded=True)
     whole, damage = target.cost.whole, curves(target, 0)
-    front = ParetoFront(target, damage)
+    front = front_of(target, damage)
     plans = [front.under(limit)[0] for limit in np.linspace(target.least, whole, 60)]
     assert np.diff(harm(damage, plans)).max() <= 1e-6
     odd = [target.cost(plan) for plan in plans if (plan % 4).any()]

@@ -8,16 +8,13 @@ from torch import nn
 
 import secateur
 from secateur.allocate import Target, cost
-from secateur.calibration.batches import Calibration
-from secateur.calibration.curvature import collect_curvature
-from secateur.calibration.statistics import collect_statistics
-from secateur.graph.copies import copy_of
+from secateur.calibration import Calibration, collect_curvature, collect_statistics
+from secateur.graph import copy_of
 from secateur.importance.damage import damage_curves, uncorrelated_terms
 from secateur.methods import Auto
 from secateur.reconstruct import refit
 from secateur.reconstruct.compensation import compensate, merge_channels
-from secateur.transforms import Plan, RemoveBlocks
-from secateur.transforms.blocks import find_blocks
+from secateur.transforms import Plan, RemoveBlocks, find_blocks
 
 
 def images(count=128):

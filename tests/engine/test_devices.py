@@ -19,8 +19,8 @@ from secateur.data import Batch
 from secateur.graph import trace
 from secateur.graph.record import record
 from secateur.graph.tape import execute
+from secateur.importance.damage import Terms
 from secateur.methods import Auto
-from secateur.report.charts import damage
 
 
 def prune_away(model, device, **options):
@@ -50,7 +50,7 @@ def test_callbacks_are_called_on_the_device_that_the_model_came_from(brief_timin
 
 
 def test_a_table_left_on_the_host_is_caught(monkeypatch):
-    monkeypatch.setattr(damage.Terms, "of", lambda x, *_: damage.Terms(torch.from_numpy(x.stats.units)))
+    monkeypatch.setattr(Terms, "of", lambda x, *_: Terms(torch.from_numpy(x.stats.units)))
     with pretend_device() as device, pytest.raises(MisplacedError, match="index_add_ mixes"):
         prune_away(chain(8, 8), device)
 

@@ -10,8 +10,7 @@ from jobs import prepare
 from torch import nn
 
 import secateur
-from secateur.calibration.batches import Calibration
-from secateur.calibration.curvature import collect_curvature
+from secateur.calibration import Calibration, collect_curvature
 from secateur.importance.damage import damage_curves, uncorrelated_terms
 from secateur.methods import Auto
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from secateur.calibration import EngineConfig
 from secateur.calibration.products import gram, moment, product
 from secateur.data import Batch
 from secateur.graph.record import record
@@ -46,7 +47,9 @@ def test_regression_finds_planted_weights_through_a_scale_and_a_shortcut(activat
     weights -= weights.mean(1, keepdim=True)
     goal = (activation or torch.clone)(base + slope * (x @ weights + 0.3))
     start = weights + 0.1 * torch.randn_like(weights)
-    found, shift = regress(RegressionData(x, goal, base, slope, 8000), start, activation, intercept=True)
+    found, shift = regress(
+        RegressionData(x, goal, base, slope, 8000), start, activation, intercept=True, config=EngineConfig()
+    )
     # Two steps solve a linear problem, but only approach the answer of one with an activation.
     before, after = ((x @ w + b - (x @ weights + 0.3)).norm() for w, b in [(start, 0), (found, shift)])
     assert after < (0.4 if activation else 0.05) * before
@@ -57,7 +60,7 @@ def test_regression_keeps_weights_that_held_out_rows_prefer():
     goal = x @ weights
     goal[:, :30] += torch.randn(1, 30, 2)
     rows = RegressionData(x, goal, torch.zeros_like(goal), torch.ones(1, 1, 2), 30)
-    assert torch.equal(regress(rows, weights, None, intercept=False)[0], weights)
+    assert torch.equal(regress(rows, weights, None, intercept=False, config=EngineConfig())[0], weights)
 
 
 def test_surgeon_scores_equal_the_growth_of_the_least_squares_error():

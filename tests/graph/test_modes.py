@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import secateur
-from secateur.graph.modes import differentiable_rnns, set_mode
+from secateur.graph import set_mode
+from secateur.graph.modes import differentiable_rnns
 
 
 def start(*_):

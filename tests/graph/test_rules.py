@@ -9,8 +9,7 @@ from networks import CASES
 import secateur
 from secateur.allocate import cost
 from secateur.data import Batch
-from secateur.graph import trace, verify
-from secateur.graph.plain import plain_copy
+from secateur.graph import plain_copy, trace, verify
 
 TORCH = secateur.Runtime("torch")
 

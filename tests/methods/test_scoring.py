@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 from methods.nets import Mixed, chain, job_and_target, labelled
-from secateur.graph import trials
-from secateur.graph.replay import Run
+from secateur.graph import Run, trials
 from secateur.methods import L1
 
 

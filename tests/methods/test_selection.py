@@ -12,7 +12,7 @@ import secateur
 from methods.nets import Mixed, block, chain, head, job_and_target, labelled, pruned_to
 from secateur import BudgetError, Training
 from secateur.allocate import Target
-from secateur.calibration.batches import Calibration
+from secateur.calibration import Calibration
 from secateur.graph import Group
 from secateur.importance.clustering import kernel_distances, order_distances, strongest_of_each_clique
 from secateur.importance.feature_maps import ranks_and_energies

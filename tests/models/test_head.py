@@ -32,7 +32,9 @@ def names_of(model):
 def saved(tmp_path_factory):
     folder, training = tmp_path_factory.mktemp("head") / "model", Training(epochs=12, batch_size=16)
     data = images([0, 1, 2, 3], NAMES)
-    trained = train("cifar:resnet20", data, width=0.25, preprocessing=SMALL, training=training, hold_out=16)
+    trained = train(
+        "cifar:resnet20", data, width=0.25, preprocessing=vars(SMALL), training=training, hold_out=16
+    )
     assert trained.report["scores"]["val"]["accuracy"] == 100
     storage.save(trained.model, folder)
     return folder
@@ -75,7 +77,7 @@ def test_a_specs_names_are_not_trusted_for_other_weights(saved, tmp_path):
     state["linear.bias"] = torch.cat([state["linear.bias"], torch.full((6,), -99)])
     save_file(state, weights := tmp_path / "w.safetensors")
     data = images([0, 1], ["bird", "cat"])
-    model = train("cifar:resnet20", data, weights=weights, preprocessing=SMALL, epochs=0).model
+    model = train("cifar:resnet20", data, weights=weights, preprocessing=vars(SMALL), epochs=0).model
     assert names_of(model) == ["bird", "cat"]
     assert torch.equal(model.linear.weight, state["linear.weight"][:2])
 
@@ -104,5 +106,7 @@ def test_a_lone_logit_gains_a_class(saved, tmp_path):
     state = secateur.load(saved).state_dict()
     state |= {key: state[key][1:2] - state[key][:1] for key in ("linear.weight", "linear.bias")}
     save_file(state, weights := tmp_path / "w.safetensors")
-    model = train("cifar:resnet20", images([0, 1, 2]), weights=weights, preprocessing=SMALL, epochs=0).model
+    model = train(
+        "cifar:resnet20", images([0, 1, 2]), weights=weights, preprocessing=vars(SMALL), epochs=0
+    ).model
     assert torch.equal(model.linear.weight[:2], torch.cat([torch.zeros(1, 16), state["linear.weight"]]))

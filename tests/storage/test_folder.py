@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from secateur.errors import SecateurError
-from secateur.graph.copies import named_tensors
+from secateur.graph import named_tensors
 from secateur.models import Origin
 from secateur.storage import Lineage, lineage_of, load, save, set_lineage
 from secateur.storage.folder import MAX_PLAN_BYTES
@@ -69,7 +69,7 @@ def test_round_trip(pruned, tmp_path, dtype):
     torch.testing.assert_close(named_tensors(loaded), named_tensors(pruned), rtol=0, atol=0)
     assert loaded.head.weight is loaded.mix.weight
     assert not loaded.training
-    assert lineage_of(loaded) == Lineage(None, PLANS)
+    assert lineage_of(loaded).to_json() == Lineage(None, PLANS).to_json()
     torch.testing.assert_close(named_tensors(fresh), untouched, rtol=0, atol=0)
     assert fresh.training
     assert lineage_of(fresh) == Lineage()
@@ -93,7 +93,7 @@ def test_the_lineage_pickles_without_secateur():
     model, lineage = nn.Linear(1, 1), lineage_of(load(FORMAT_1))
     set_lineage(model, lineage)
     assert b"secateur." not in pickle.dumps(model)
-    assert lineage_of(copy.deepcopy(model)) == lineage
+    assert lineage_of(copy.deepcopy(model)).to_json() == lineage.to_json()
 
 
 def test_code_that_the_folder_names_is_not_run(pruned, tmp_path):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 from secateur import storage
-from secateur.graph.plain import plain_copy
+from secateur.graph import plain_copy
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 

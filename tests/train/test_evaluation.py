@@ -17,7 +17,7 @@ def answering(answers, labels):
 
 
 def test_accuracy_and_its_error_for_any_callable():
-    result = evaluate(lambda x: {"logits": x}, answering([0, 1, 2, 2, 1], [0, 1, 2, 0, 1]), batch_size=2)
+    result = evaluate(lambda x: {"logits": x}, answering([0, 1, 2, 2, 1], [0, 1, 2, 0, 1]))
     assert result.classes.tolist() == [0, 1, 2, 2, 1]
     assert result.accuracy == 80
     assert result.standard_error == pytest.approx(100 * (6 / 9 * 3 / 9 / 9) ** 0.5)
@@ -34,7 +34,7 @@ def test_predictions_are_those_of_eval_mode_in_float32_and_modes_are_kept():
     model, images = toy.network(dropout=0.5), toy.tinted()[0]
     expected = copy.deepcopy(model).eval()(images).softmax(1).topk(2)
     with torch.autocast("cpu"):
-        result = predict(model, as_samples(images, model), top=2, batch_size=7)
+        result = predict(model, as_samples(images, model), top=2)
     torch.testing.assert_close(result.top_probabilities, expected.values)
     assert torch.equal(result.top_classes, expected.indices)
     assert result.labels is None

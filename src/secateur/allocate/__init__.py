@@ -3,5 +3,3 @@
 from secateur.allocate.pareto import ParetoFront
 from secateur.allocate.priority import by_priority, in_proportion, uniformly
 from secateur.allocate.target import Target
-
-__all__ = ["ParetoFront", "Target", "by_priority", "in_proportion", "uniformly"]

@@ -14,8 +14,8 @@ import numpy as np
 
 from secateur.allocate.cost import Cost
 from secateur.allocate.target import Target
-from secateur.calibration.config import EngineConfig
-from secateur.transforms.blocks import Block
+from secateur.calibration import EngineConfig
+from secateur.transforms import Block
 
 
 class ParetoFront:

@@ -10,7 +10,7 @@ import numpy as np
 from secateur.allocate.cost import Cost
 from secateur.errors import BudgetError
 from secateur.graph import Graph, Group
-from secateur.transforms.blocks import Block
+from secateur.transforms import Block
 
 
 @dataclass(frozen=True)

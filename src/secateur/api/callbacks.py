@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
 import torch
@@ -11,44 +11,38 @@ from torch.utils._pytree import tree_map_only
 
 from secateur.data import tensors_in
 from secateur.errors import SecateurError
-from secateur.graph.copies import copy_of
+from secateur.graph import Placement, copy_of
 from secateur.randomness import generators_restored, reseed
-from secateur.tasks import Loss, Task
+from secateur.tasks import Task
 
 
-def with_callbacks(
-    task: Task, model: nn.Module, evaluate: Callable[[nn.Module], Any] | None, loss: Loss | None, seed: int
-) -> Task:
-    task, home = copy.copy(task), next(model.parameters()).device
-    if evaluate is not None:
-        task.user_metric = _metric_at(home, evaluate, seed)
-    if loss is not None:
-        task.user_loss = _loss_at(home, loss)
-    return task
+@dataclass(frozen=True)
+class Callbacks:
+    model: nn.Module
+    evaluate: Any
+    loss: Any
+    seed: int
 
+    def attached_to(self, task: Task) -> Task:
+        task = copy.copy(task)
+        task.user_metric, task.user_loss = (
+            self.evaluate and self._metric,
+            None if self.loss is None else self._loss,
+        )
+        return task
 
-def _metric_at(
-    home: torch.device, evaluate: Callable[[nn.Module], Any], seed: int
-) -> Callable[[nn.Module], float]:
     @generators_restored()
-    def metric(model: nn.Module) -> float:
-        reseed(seed)  # every model meets the same draws of a random loader
-        score = evaluate(copy_of(model).to(home))  # it may fuse layers, or fill a cache
+    def _metric(self, model: nn.Module) -> float:
+        reseed(self.seed)  # every model meets the same draws of a random loader
+        score = self.evaluate(copy_of(model).to(Placement.of(self.model).device))  # it may fuse layers
         if not isinstance(score, SupportsFloat) or not math.isfinite(score):
             raise SecateurError(f"evaluate must return one finite number, not {score!r:.60}")
         return float(score)
 
-    return metric
-
-
-def _loss_at(home: torch.device, loss: Loss) -> Loss:
-    """A loss may hold tensors of its own, such as class weights."""
-
-    def moved(output: Any, target: Any) -> torch.Tensor:
-        device = tensors_in(output)[0].device
+    def _loss(self, output: Any, target: Any) -> torch.Tensor:
+        """A loss may hold tensors of its own, such as class weights."""
+        home, device = Placement.of(self.model).device, tensors_in(output)[0].device
         if device == home:
-            return loss(output, target)
-        value = loss(*tree_map_only(torch.Tensor, lambda x: x.to(home), (output, target)))
+            return self.loss(output, target)
+        value = self.loss(*tree_map_only(torch.Tensor, lambda x: x.to(home), (output, target)))
         return tree_map_only(torch.Tensor, lambda x: x.to(device), value)
-
-    return moved

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import Target, cost
-from secateur.api.callbacks import with_callbacks
+from secateur.api.callbacks import Callbacks
 from secateur.api.resuming import claim_for_job
 from secateur.api.setup import (
     Device,
@@ -75,7 +75,7 @@ def compare(
         final_training(chosen[0], epochs, training or Training()),
     )
     given = read(original, seed, data, val=val, test=test)
-    task = with_callbacks(task_of(original, given, task), model, evaluate, loss, seed)
+    task = task_of(original, given, task, Callbacks(model, evaluate, loss, seed))
     splits = split(given, task, chosen, training, seed, least_val=test is None)
     graph = graph_of(original, splits.data.example(), ignore, model)
     job = Job(original, graph, task, splits, training, seed, Checkpoints(checkpoints))

@@ -13,8 +13,7 @@ from secateur.data.images import ImageSet
 from secateur.data.images.class_order import UNKNOWN, better_order, is_borne_out
 from secateur.data.images.labels import IMAGENET_CLASSES, outputs_named
 from secateur.data.images.layout import folded
-from secateur.graph.copies import named_tensors, with_weights_of
-from secateur.graph.plain import plain_copy
+from secateur.graph import named_tensors, plain_copy, with_weights_of
 from secateur.models import rebuild
 from secateur.models.factory import is_factory, resize_output
 from secateur.storage import Lineage

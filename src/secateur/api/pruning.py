@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from secateur.api.callbacks import with_callbacks
+from secateur.api.callbacks import Callbacks
 from secateur.api.result import Result
 from secateur.api.resuming import claim_for_job
 from secateur.api.setup import (
@@ -25,17 +25,13 @@ from secateur.api.setup import (
 from secateur.api.vetting import vet
 from secateur.backends import Runtime, Stopwatch
 from secateur.budget import Amount, Budget, one_budget
-from secateur.graph import verify
-from secateur.graph.copies import with_weights_of
-from secateur.graph.modes import set_mode
-from secateur.graph.plain import plain_copy
+from secateur.graph import plain_copy, set_mode, verify, with_weights_of
 from secateur.methods import Job, Method, method_named
 from secateur.report import Evaluator, summarise
 from secateur.search import search_for
 from secateur.search.drop import samples_to_resolve
 from secateur.storage import Lineage, lineage_of, set_lineage
-from secateur.tasks import Loss, Task
-from secateur.tasks.base import Showing
+from secateur.tasks import Loss, Showing, Task
 from secateur.train import Checkpoints, Training
 from secateur.transforms import Plan, SliceChannels
 
@@ -84,7 +80,7 @@ def prune(
     )
     method, original = method_named(method), solvers_copy(model, device)
     training, given = final_training(method, epochs, training), read(original, seed, data, val=val, test=test)
-    task = with_callbacks(task_of(original, given, task), model, evaluate, loss, seed)
+    task = task_of(original, given, task, Callbacks(model, evaluate, loss, seed))
 
     # Split, and trace.
     least_val = samples_to_resolve(budget, method) if budget.kind == "max_drop" and not evaluate else 0

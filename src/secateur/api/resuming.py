@@ -9,7 +9,7 @@ from secateur import distributed, storage
 from secateur.checksum import digest
 from secateur.data import Samples, Splits, tensors_in
 from secateur.data.images import ImageDataset
-from secateur.graph.copies import named_tensors
+from secateur.graph import named_tensors
 from secateur.methods import Job, Method
 from secateur.train import Checkpoints, Training
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from secateur.api.callbacks import with_callbacks
+from secateur.api.callbacks import Callbacks
 from secateur.api.setup import Device, Ignored, graph_of, own_modes, read, solvers_copy, split, task_of
 from secateur.api.vetting import vet
-from secateur.calibration.batches import Calibration
+from secateur.calibration import Calibration
 from secateur.errors import SecateurError
 from secateur.graph import Group, Selection
 from secateur.importance.filters import l1_norms
@@ -53,7 +53,7 @@ def sensitivity(
         raise SecateurError(f"samples must be at least 1, not {samples}")
     method, original, training = L1(), solvers_copy(model, device), Training(steps=retrain_steps)
     given = read(original, seed, data, val=val)
-    task = with_callbacks(task_of(original, given, task), model, evaluate, loss, seed)
+    task = task_of(original, given, task, Callbacks(model, evaluate, loss, seed))
     splits = split(given, task, [method], training, seed, least_val=1)
     job = Job(
         original, graph_of(original, splits.data.example(), ignore, model), task, splits, training, seed

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from secateur.api.callbacks import Callbacks
 from secateur.data import Batch, Samples, Splits, as_samples
 from secateur.errors import SecateurError, first_line
-from secateur.graph import Graph, trace
-from secateur.graph.copies import named_tensors
+from secateur.graph import Graph, Placement, named_tensors, plain_copy, set_mode, trace
 from secateur.graph.exploring import main_pass
-from secateur.graph.modes import set_mode
-from secateur.graph.plain import plain_copy, unwrapped
-from secateur.graph.running import Placement
+from secateur.graph.plain import unwrapped
 from secateur.methods import Method
 from secateur.precision import without_tf32
 from secateur.randomness import generators_restored, reseed
@@ -50,13 +48,13 @@ def read(model: nn.Module, seed: int, data: Any, **others: Any) -> dict[str, Sam
     return {name: as_samples(source, model, name) for name, source in given.items()}
 
 
-def task_of(model: nn.Module, given: dict[str, Samples], task: Task | None) -> Task:
+def task_of(model: nn.Module, given: dict[str, Samples], task: Task | None, callbacks: Callbacks) -> Task:
     if not isinstance(task, Task | None):
         raise SecateurError(f"task must be an instance of a class in secateur.tasks, not {task!r:.60}")
     examples = {name: samples.example() for name, samples in given.items()}
     main_pass(model, Placement.of(model).move(examples["data"]))  # its errors name the line
     inferred = infer_task(model, examples)
-    return task or inferred
+    return callbacks.attached_to(task or inferred)
 
 
 def split(

@@ -18,8 +18,9 @@ from secateur.data.images import ImageDataset, ImageSet, Preprocessing, mean_and
 from secateur.data.images.class_order import PROBED
 from secateur.data.images.labels import outputs_named
 from secateur.errors import SecateurError
-from secateur.graph.running import try_out
+from secateur.graph import try_out
 from secateur.models import Origin
+from secateur.models.factory import input_channels
 from secateur.storage import Lineage, lineage_of, set_lineage
 from secateur.tasks.classification.labels import class_scores
 from secateur.tasks.classification.predictions import evaluate, predict
@@ -49,7 +50,7 @@ def train(
     pretrained: bool = True,
     width: float = 1.0,
     channels: int | None = None,
-    preprocessing: Preprocessing | None = None,
+    preprocessing: dict[str, Any] | None = None,
     device: Device = None,
     seed: int = 0,
     checkpoints: str | Path | None = None,
@@ -58,7 +59,7 @@ def train(
 
     It starts from the folder, else `weights`, else the published weights if `pretrained` and the family has
     any, else from scratch. From scratch, inputs are normalised by the images' own mean and deviation; trained
-    weights keep the preprocessing they know. `preprocessing` overrides both. A trained head keeps the
+    weights keep the preprocessing they know. `preprocessing` sets any of its fields. A trained head keeps the
     classes that it knows. `hold_out` keeps that many images out of training, as `val`: the last of each
     class. `val` and `test` are only scored, once, at the end, less any copies of training images.
 
@@ -72,7 +73,7 @@ def train(
     if hold_out and val is not None:
         raise SecateurError("hold_out must be 0 if there is a `val`")
     kept, held_out = images.hold_out(hold_out)
-    fresh = is_from_scratch(spec, weights, pretrained)
+    fresh = not (Path(spec).is_dir() or weights or (pretrained and str(spec).startswith(_PUBLISHERS)))
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         if Path(spec).is_dir():
@@ -85,9 +86,10 @@ def train(
             model = build(str(spec), weights=weights, pretrained=not fresh, **shape)
         origin = lineage_of(model).origin
         assert origin is not None
-        preprocessing = preprocessing or preprocessing_for(origin, images, channels, fresh, {})
-        origin, model = replace(origin, preprocessing=preprocessing), working_copy(model, device)
-        inputs = as_samples(ImageDataset(images, preprocessing, labelled=False, cached=False), model)
+        channels = channels or (input_channels(model) if preprocessing else None)
+        reading = _preprocessing(origin, images, channels, fresh, preprocessing or {})
+        origin, model = replace(origin, preprocessing=reading), working_copy(model, device)
+        inputs = as_samples(ImageDataset(images, reading, labelled=False, cached=False), model)
         if fresh:
             options = origin.options | {"classes": images.class_count}
             origin = replace(origin, options=options, class_names=images.class_names)
@@ -103,7 +105,7 @@ def train(
     def samples_of(split: ImageSet) -> Samples:
         if names and split.class_names and outputs_named(split.class_names, names, classes) is None:
             raise SecateurError(f"{split.source}: none of its classes is one of {images.source}")
-        return as_samples(ImageDataset(split, preprocessing, names, classes), model)
+        return as_samples(ImageDataset(split, reading, names, classes), model)
 
     samples = samples_of(images)
     scored = {name: samples_of(split) for name, split in (("val", val), ("test", test)) if split is not None}
@@ -122,7 +124,7 @@ def train(
         "spec": origin.spec,
         "classes": classes,
         "class_names": names,
-        "preprocessing": preprocessing.to_json(),
+        "preprocessing": reading.to_json(),
         "from_scratch": fresh,
         "images": len(samples),
         "params": sum(parameter.numel() for parameter in model.parameters()),
@@ -132,11 +134,7 @@ def train(
     return Trained(model, report)
 
 
-def is_from_scratch(spec: str | Path, weights: str | Path | None, pretrained: bool) -> bool:
-    return not (Path(spec).is_dir() or weights or (pretrained and str(spec).startswith(_PUBLISHERS)))
-
-
-def preprocessing_for(
+def _preprocessing(
     origin: Origin, images: ImageSet, channels: int | None, fresh: bool, changes: dict[str, Any]
 ) -> Preprocessing:
     """The model's own with `changes`. Random weights get the images' own mean and deviation."""

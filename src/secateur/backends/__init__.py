@@ -5,5 +5,3 @@ from secateur.backends.onnx_runtime import OnnxModel
 from secateur.backends.runtime import Runtime
 from secateur.backends.stopwatch import Stopwatch, Timing
 from secateur.backends.timing import Latency
-
-__all__ = ["Latency", "OnnxModel", "Runtime", "Stopwatch", "Timing", "export"]

@@ -13,8 +13,7 @@ from torch import nn
 
 from secateur.data import Batch, tensors_in
 from secateur.errors import SecateurError, first_line
-from secateur.graph.modes import set_mode
-from secateur.graph.plain import plain_copy
+from secateur.graph import plain_copy, set_mode
 
 
 class Flat(nn.Module):

@@ -12,9 +12,7 @@ from torch import nn
 from secateur.backends.base import METADATA, TRACED_SIZE, Backend, Exported, Runner
 from secateur.backends.flat import Flat
 from secateur.data import Batch
-from secateur.graph.modes import set_mode
-from secateur.graph.plain import plain_copy
-from secateur.graph.running import Placement
+from secateur.graph import Placement, plain_copy, set_mode
 from secateur.precision import with_tf32_convolutions
 
 

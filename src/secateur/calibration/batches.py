@@ -12,12 +12,8 @@ from secateur import distributed
 from secateur.calibration.config import EngineConfig
 from secateur.data import Batch, Samples
 from secateur.errors import SecateurError
-from secateur.graph import Graph
-from secateur.graph.copies import copy_of
-from secateur.graph.modes import set_mode
-from secateur.graph.parts import Consumer, ExecutionPath
+from secateur.graph import Consumer, ExecutionPath, Graph, Program, copy_of, set_mode
 from secateur.graph.record import record
-from secateur.graph.replay import Program
 from secateur.progress import track
 
 # On a CPU, a tensor past the allocator's 32 MiB is mapped afresh each time, which costs more than the maths.

@@ -1,14 +1,16 @@
 """The constants of the statistics, the ordering, the allocation and the refit."""
 
-import math
 from dataclasses import dataclass
+from typing import ClassVar
 
-from secateur.errors import SecateurError
+from secateur.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineConfig:
+class EngineConfig(Settings):
     """The defaults were chosen on held-out images, with CIFAR ResNets, ImageNet ResNets and MobileNetV2."""
+
+    name: ClassVar[str] = "config"
 
     statistics_samples: int = 384
     """For covariances and gradient moments. More barely change the result."""
@@ -65,8 +67,3 @@ class EngineConfig:
     """The fall in held-out error that earns a second Newton step."""
     merge_damping: float = 0.01
     """Keeps a kept channel from taking on much for a consumer that hardly reads it."""
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if not (isinstance(value, int | float) and 0 < value < math.inf):
-                raise SecateurError(f"config: {name} must be a positive number, not {value!r}")

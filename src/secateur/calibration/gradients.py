@@ -11,9 +11,9 @@ import torch
 from secateur.calibration.batches import RecordedBatch
 from secateur.data import Batch
 from secateur.errors import SecateurError, first_line
-from secateur.graph.replay import Program, Run
+from secateur.graph import Op, Program, Run
 from secateur.graph.rules import RULES, layers
-from secateur.graph.tape import Op, aten
+from secateur.graph.tape import aten
 
 # These steps cannot make a finite gradient infinite, and are too many to check for nothing.
 _REGULAR = ("Convolution", "Mm", "Add", "NativeBatchNorm", "CudnnBatchNorm", "Relu", "View", "Tap")

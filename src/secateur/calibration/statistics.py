@@ -15,10 +15,7 @@ from secateur.calibration.batches import Calibration
 from secateur.calibration.products import add_lower_gram, mirrored
 from secateur.data import Samples
 from secateur.errors import SecateurError
-from secateur.graph import Layer
-from secateur.graph.parts import Consumer, ExecutionPath
-from secateur.graph.replay import Run
-from secateur.graph.weights import offsets
+from secateur.graph import Consumer, ExecutionPath, Layer, Run, offsets
 
 
 class InputStats:

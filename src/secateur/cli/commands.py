@@ -2,11 +2,11 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from secateur.cli.declaring import command
+from secateur.cli.declaring import app, command
 from secateur.cli.options import (
     BudgetOptions,
     BudgetsOptions,
@@ -25,13 +25,6 @@ from secateur.cli.options import (
     flag,
 )
 
-app = typer.Typer(
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-
 
 def _print_version(asked: bool) -> None:
     if asked:
@@ -46,15 +39,12 @@ def secateur(
     """Make a trained network smaller and faster by removing channels. Try `secateur demo`."""
 
 
-@command(app, "--out demo")
-def demo(output: OptionalOutputOptions) -> Any:
+@command("demo.run", "--out demo")
+def demo(output: OptionalOutputOptions) -> None:
     """Train and prune a small network, with no download."""
-    from secateur.cli import demo
-
-    return demo.run(output)
 
 
-@command(app, "timm:resnet18.a1_in1k --data images --keep-macs 75% --out pruned")
+@command("pruning.prune", "timm:resnet18.a1_in1k --data images --keep-macs 75% --out pruned")
 def prune(
     model: ModelOptions,
     data: DataOptions,
@@ -71,27 +61,22 @@ def prune(
     labels: Annotated[bool, flag("Use the images' labels, if they have any.")] = True,
     thumbnails: Annotated[bool, flag("Show up to eight of your images in the report.")] = False,
     seed: Seed = 0,
-) -> Any:
+) -> None:
     """Prune a model to one budget, and save it with a report.
 
     Of data with splits, train is for calibration, val for decisions, and test for the final figure only.
     After an interruption, the same command resumes.
     """
-    from secateur.cli import pruning
-
-    options = {"ignore": ignore or (), "round_to": round_to, "seed": seed, "thumbnails": thumbnails}
-    return pruning.prune(model, data, budget, output, training, timing, method, settings, labels, **options)
 
 
-@command(app, "timm:mobilenetv2_100.ra_in1k")
-def inspect(model: ModelOptions, ignore: Ignore = None) -> Any:
+@command("using.inspect", "timm:mobilenetv2_100.ra_in1k")
+def inspect(model: ModelOptions, ignore: Ignore = None) -> None:
     """Show layers, groups, costs, and what is frozen and why."""
-    from secateur.cli import using
-
-    return using.inspect(model, ignore or [])
 
 
-@command(app, "cifar:vgg16 --width 0.25 --data cifar10 --epochs 30 --training batch_size=64 --out vgg")
+@command(
+    "training.train", "cifar:vgg16 --width 0.25 --data cifar10 --epochs 30 --training batch_size=64 --out vgg"
+)
 def train(
     model: ModelOptions,
     data: DataOptions,
@@ -102,45 +87,35 @@ def train(
     pretrained: Annotated[bool, flag("Start from the published weights, if there are any.")] = True,
     hold_out: Annotated[int, flag("Keep N images out, the last of each class, to score on.", "N")] = 0,
     seed: Seed = 0,
-) -> Any:
+) -> None:
     """Train or fine-tune a classifier on your images.
 
     A trained head keeps the classes that it knows, and gains the new ones. The default is 10 epochs. After
     an interruption, the same command resumes.
     """
-    from secateur.cli import training as work
-
-    options = {"width": width, "channels": channels, "pretrained": pretrained, "hold_out": hold_out}
-    return work.train(model, data, output, training, seed=seed, **options)
 
 
-@command(app, "pruned --data images")
+@command("using.evaluate", "pruned --data images")
 def eval_(
     model: ModelOptions,
     data: DataPath,
     split: Annotated[
         str | None, flag("train, val or test. The default is the last there is.", "NAME")
     ] = None,
-) -> Any:
+) -> None:
     """Measure the accuracy of a model or an ONNX file."""
-    from secateur.cli import using
-
-    return using.evaluate(model, data, split)
 
 
-@command(app, "pruned cat.jpg holiday/ --top 3")
+@command("using.predict", "pruned cat.jpg holiday/ --top 3")
 def predict(
     model: ModelOptions,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Image files or folders.")],
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Classes to show for each image.")] = 1,
-) -> Any:
+) -> None:
     """Classify images with a model or an ONNX file."""
-    from secateur.cli import using
-
-    return using.predict(model, images, top)
 
 
-@command(app, "vgg --data cifar10 --out sensitivity")
+@command("studies.sensitivity", "vgg --data cifar10 --out sensitivity")
 def sensitivity(
     model: ModelOptions,
     data: DataOptions,
@@ -149,15 +124,13 @@ def sensitivity(
     retrain_steps: Annotated[int, flag("Retrain each cut for N steps, in place of repair.", "N")] = 0,
     ignore: Ignore = None,
     seed: Seed = 0,
-) -> Any:
+) -> None:
     """Prune each layer alone, from 0 to 95%, and score it."""
-    from secateur.cli import studies
-
-    options = {"samples": samples, "retrain_steps": retrain_steps, "ignore": ignore or (), "seed": seed}
-    return studies.sensitivity(model, data, output, **options)
 
 
-@command(app, "vgg --data cifar10 --methods auto,l1 --keep-macs 75%,50% --epochs 1 --out comparison")
+@command(
+    "studies.compare", "vgg --data cifar10 --methods auto,l1 --keep-macs 75%,50% --epochs 1 --out comparison"
+)
 def compare(
     model: ModelOptions,
     data: DataOptions,
@@ -171,21 +144,14 @@ def compare(
     ignore: Ignore = None,
     round_to: RoundTo = None,
     seed: Seed = 0,
-) -> Any:
+) -> None:
     """Try several methods and budgets, with equal training."""
-    from secateur.cli import studies
-
-    options = {"ignore": ignore or (), "round_to": round_to, "seed": seed}
-    return studies.compare(model, data, budgets, output, training, methods, settings or [], **options)
 
 
-@command(app, "pruned --out model.onnx")
+@command("using.export", "pruned --out model.onnx")
 def export(
     model: ModelOptions,
     out: Annotated[Path, flag("The file to write: .onnx or .pt2.", "FILE")],
     force: Force = False,
-) -> Any:
+) -> None:
     """Write a checked ONNX or torch.export file."""
-    from secateur.cli import using
-
-    return using.export(model, out, force)

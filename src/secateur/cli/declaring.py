@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
+from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import typer
@@ -11,9 +13,19 @@ from secateur.cli.options import Json
 
 Command = Callable[..., Any]
 
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 
-def command(app: typer.Typer, example: str) -> Callable[[Command], Command]:
-    """Register a function that returns what to print. Each field of a dataclass parameter becomes a flag."""
+
+def command(work: str, example: str) -> Callable[[Command], Command]:
+    """Declare a command by a signature and a docstring. Each field of a dataclass parameter becomes a flag.
+
+    `work` is the `module.function` that is called with those parameters, and that returns what to print.
+    """
 
     def register(function: Command) -> Command:
         own = inspect.signature(function).parameters
@@ -23,8 +35,9 @@ def command(app: typer.Typer, example: str) -> Callable[[Command], Command]:
             from secateur.cli.session import Invocation, run
 
             given = {name: group(*(flags[x.name] for x in fields(group))) for name, group in groups.items()}
-            given |= {name: flags[name] for name in own.keys() - groups.keys()}
-            return run(lambda: function(**given), Invocation(context.obj, flags), as_json)
+            given |= {name: flags[name] for name in own.keys() - groups.keys() if flags[name] is not None}
+            does = resolve_name("secateur.cli.{}:{}".format(*work.split(".")))
+            return run(partial(does, **given), Invocation(context.obj, flags.get("device")), as_json)
 
         expanded = [
             flag

@@ -9,8 +9,7 @@ import secateur
 from secateur import storage
 from secateur.api.training import train
 from secateur.cli.options import OptionalOutputOptions
-from secateur.cli.runs import saved_in, signed
-from secateur.cli.session import Answer
+from secateur.cli.session import Answer, saved_in, signed
 from secateur.data.images import ImageDataset, Preprocessing, from_arrays
 from secateur.train import Training
 
@@ -29,7 +28,7 @@ def run(output: OptionalOutputOptions) -> Answer:
         "cifar:resnet20",
         images,
         channels=1,
-        preprocessing=_PREPROCESSING,
+        preprocessing=vars(_PREPROCESSING),
         training=Training(epochs=8, batch_size=32),
     ).model
     result = secateur.prune(

@@ -20,9 +20,9 @@ from secateur.data.images import ImageDataset, ImageSet, Preprocessing
 from secateur.data.images.class_order import PROBED, better_order, is_borne_out
 from secateur.data.images.labels import outputs_named
 from secateur.errors import SecateurError
-from secateur.graph.running import try_out
+from secateur.graph import try_out
 from secateur.models import Origin, read_weights
-from secateur.models.factory import is_factory, resize_output, saved_classes
+from secateur.models.factory import input_channels, is_factory, resize_output, saved_classes
 from secateur.storage import Lineage, lineage_of, set_lineage
 from secateur.storage.atomic import finished
 from secateur.storage.folder import WEIGHTS
@@ -127,11 +127,6 @@ def load_model(options: ModelOptions) -> LoadedModel:
     model = working_copy(open_module(options), options.device)
     origin = lineage_of(model).origin or Origin(options.name)
     return _loaded(model, options, origin.preprocessing, origin.class_names, input_channels(model))
-
-
-def input_channels(model: nn.Module) -> int:
-    convolutions = (layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d))
-    return 1 if next(convolutions, 3) == 1 else 3
 
 
 def _loaded(

@@ -18,11 +18,10 @@ from secateur.cli.options import (
     TimingOptions,
     TrainingOptions,
 )
-from secateur.cli.runs import saved_in, signed
-from secateur.cli.session import Answer
+from secateur.cli.session import Answer, saved_in, signed
 from secateur.cli.settings import configured, training_of
 from secateur.cli.splits import datasets_for, open_data, samples_of
-from secateur.graph.running import Placement
+from secateur.graph import Placement
 from secateur.methods import method_named
 
 _MOST_CHECKED = 10_000  # calibration reads only the start of the shuffled data
@@ -35,13 +34,12 @@ def prune(
     output: OutputOptions,
     training: TrainingOptions,
     timing: TimingOptions,
-    method_name: str,
-    settings: list[str] | None,
-    labelled: bool,
+    labels: bool,
     **options: Any,
 ) -> Answer:
     kind = one_budget(**asdict(budget)).kind
-    method = configured(method_named(method_name), settings, method_name)
+    method = method_named(options.pop("method"))
+    method = configured(method, options.pop("settings", None), method.name)
     final_training = training_of(training, method.default_epochs)
     storage.check_writable(output.out, output.force)
     splits, loaded = open_data(data), load_model(model)
@@ -55,17 +53,11 @@ def prune(
         drawn = samples_of(loaded.dataset(splits["data"], labelled=False)).shuffled(options["seed"]).indices
         drawn = drawn[:_MOST_CHECKED]
     with storage.resumable(output.out) as checkpoints:
-        datasets = datasets_for(loaded, splits, needs_labels=needs_labels, labelled=labelled, drawn=drawn)
-        options |= asdict(budget) | datasets
-        result = secateur.prune(
-            loaded.module(),
-            method=method,
-            training=final_training,
-            runtime=runtime,
-            device=model.device,
-            checkpoints=checkpoints,
-            **options,
+        datasets = datasets_for(loaded, splits, needs_labels=needs_labels, labelled=labels, drawn=drawn)
+        options |= (
+            asdict(budget) | datasets | {"method": method, "training": final_training, "runtime": runtime}
         )
+        result = secateur.prune(loaded.module(), device=model.device, checkpoints=checkpoints, **options)
         result = replace(result, report=signed(result.report))
         result.save(output.out, force=output.force)
     return Answer(result.report, saved_in(output.out, result.tables()))

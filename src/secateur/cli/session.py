@@ -5,10 +5,11 @@ import os
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ _TIME_TO_BE_STOPPED = 5
 @dataclass(frozen=True)
 class Invocation:
     arguments: list[str]
-    flags: dict[str, Any]
+    device: str | None
 
     def __str__(self) -> str:
         return shlex.join(["secateur", *map(without_folders, self.arguments)])
@@ -52,7 +53,7 @@ def run(work: Callable[[], Answer], invoked: Invocation, wants_json: bool) -> in
     is_first = os.environ.get("RANK", "0") == "0"
     try:
         # A model's own code may print, and must not spoil the JSON.
-        with _processes(invoked.flags.get("device")), _talking(is_first), redirect_stdout(sys.stderr):
+        with _processes(invoked.device), _talking(is_first), redirect_stdout(sys.stderr):
             answer = work()
     except SecateurError as error:
         if not is_first:
@@ -123,3 +124,14 @@ def _talking(aloud: bool) -> Iterator[None]:
             yield
     finally:
         logger.removeHandler(handler)
+
+
+def signed(report: Mapping[str, Any]) -> dict[str, Any]:
+    return {**report, "command": str(invocation.get())}
+
+
+def saved_in(folder: Path | None, tables: list[Table]) -> list[Table]:
+    if folder is None:
+        return tables
+    *others, last = tables
+    return [*others, replace(last, notes=[*last.notes, f"Saved. The report is {folder / 'report.html'}"])]

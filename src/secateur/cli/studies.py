@@ -15,8 +15,7 @@ from secateur.cli.options import (
     OptionalOutputOptions,
     TrainingOptions,
 )
-from secateur.cli.runs import saved_in, signed
-from secateur.cli.session import Answer
+from secateur.cli.session import Answer, saved_in, signed
 from secateur.cli.settings import configured, training_of
 from secateur.cli.splits import datasets_for, open_data
 from secateur.data.images import ImageSet
@@ -45,12 +44,10 @@ def compare(
     budgets: BudgetsOptions,
     output: OptionalOutputOptions,
     training: TrainingOptions,
-    names: str | None,
-    settings: list[str],
     **options: Any,
 ) -> Answer:
-    options |= _budgets(budgets)
-    options |= {"methods": _methods(names, settings), "training": training_of(training, 1)}
+    methods = _methods(options.get("methods"), options.pop("settings", []))
+    options |= _budgets(budgets) | {"methods": methods, "training": training_of(training, 1)}
     loaded, splits = _open(model, data, output)
     with storage.resumable(output.out) as checkpoints:
         options |= datasets_for(loaded, splits, needs_labels=True)

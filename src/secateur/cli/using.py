@@ -1,5 +1,6 @@
 """The commands that take a model as it is: `inspect`, `eval`, `predict` and `export`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import secateur
@@ -15,13 +16,13 @@ from secateur.tasks.classification import predictions
 from secateur.tasks.classification.mistakes import class_name
 
 
-def inspect(model: ModelOptions, ignore: list[str]) -> Answer:
+def inspect(model: ModelOptions, ignore: Sequence[str] = ()) -> Answer:
     loaded = load_model(model)
     found = secateur.inspect(loaded.module(), loaded.example, ignore=ignore, device=model.device)
     return Answer(found.report, found.tables())
 
 
-def evaluate(model: ModelOptions, data: Path, split: str | None) -> Answer:
+def evaluate(model: ModelOptions, data: Path, split: str | None = None) -> Answer:
     images = split_of(data, split) if split else split_of(data, "test", "val", "all", "train")
     if images.labels is None:
         raise SecateurError(f"{images.source}: has no labels to score against; use `secateur predict`")
@@ -44,11 +45,11 @@ def evaluate(model: ModelOptions, data: Path, split: str | None) -> Answer:
     return Answer(report, [facts_table(model.name, facts)])
 
 
-def predict(model: ModelOptions, paths: list[Path], top: int) -> Answer:
-    images, loaded = open_files(paths), load_model(model)
+def predict(model: ModelOptions, images: list[Path], top: int) -> Answer:
+    files, loaded = open_files(images), load_model(model)
     loaded.require_classifier()
-    images.check()
-    found = predictions.predict(loaded.model, samples_of(loaded.dataset(images, cached=False)), top=top)
+    files.check()
+    found = predictions.predict(loaded.model, samples_of(loaded.dataset(files, cached=False)), top=top)
     ranked = zip(found.top_classes.tolist(), found.top_probabilities.tolist(), strict=True)
     guesses = [
         [
@@ -58,11 +59,11 @@ def predict(model: ModelOptions, paths: list[Path], top: int) -> Answer:
         for indices, probabilities in ranked
     ]
     rows = [
-        ["" if place else images.name(row), guess["class"], f"{guess['probability']:.1%}"]
+        ["" if place else files.name(row), guess["class"], f"{guess['probability']:.1%}"]
         for row, own in enumerate(guesses)
         for place, guess in enumerate(own)
     ]
-    report = [{"image": images.name(row), "predictions": own} for row, own in enumerate(guesses)]
+    report = [{"image": files.name(row), "predictions": own} for row, own in enumerate(guesses)]
     return Answer(report, [Table(model.name, ["Image", "Class", "Probability"], rows)])
 
 

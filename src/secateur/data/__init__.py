@@ -4,5 +4,3 @@ from secateur.data.batch import Batch, scores_in, tensors_in
 from secateur.data.samples import Samples
 from secateur.data.sources import as_samples, example_of
 from secateur.data.splits import Splits
-
-__all__ = ["Batch", "Samples", "Splits", "as_samples", "example_of", "scores_in", "tensors_in"]

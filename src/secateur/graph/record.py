@@ -1,6 +1,5 @@
 """Record a real forward pass."""
 
-import random
 import sys
 import traceback
 import warnings
@@ -10,7 +9,6 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,6 +18,7 @@ from secateur.data import Batch, tensors_in
 from secateur.graph.copies import copy_of, named_tensors
 from secateur.graph.modes import set_mode
 from secateur.graph.tape import Call, Op, Ref, Tape, Value, execute, operator_name, picked
+from secateur.randomness import generators_restored, reseed
 
 ForcedBranch = tuple[int, Any] | None
 
@@ -66,21 +65,13 @@ def record(
 def _repeatable() -> Iterator[None]:
     fused = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
-    chances = random.getstate(), np.random.get_state()
-    random.seed(0)
-    np.random.seed(0)
     try:
         # In inference mode the dispatcher shows `conv2d` and `linear` whole, not the kernels behind them.
-        with (
-            torch.random.fork_rng(devices=[]),
-            torch.inference_mode(),
-            warnings.catch_warnings(action="ignore"),
-        ):
+        with generators_restored(), torch.inference_mode(), warnings.catch_warnings(action="ignore"):
+            reseed(0)
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
-        random.setstate(chances[0])
-        np.random.set_state(chances[1])
 
 
 class _Recorder(TorchDispatchMode):

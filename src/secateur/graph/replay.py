@@ -1,5 +1,6 @@
 """Run a tape again, on other data, pausing wherever the caller likes."""
 
+import copy
 from collections.abc import Sequence
 from math import prod
 from typing import Any
@@ -55,6 +56,11 @@ class Run:
     def next_op(self) -> int | None:
         order = self.program.order
         return order[self._position] if self._position < len(order) else None
+
+    def fork(self) -> "Run":
+        twin = copy.copy(self)
+        twin.values = copy.deepcopy(self.values)  # some operators write in place
+        return twin
 
     def until(self, index: int | None) -> None:
         """Stop before this operator, or at the end."""

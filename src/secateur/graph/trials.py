@@ -1,6 +1,5 @@
 """Run many variants of a model on the same samples, each from the first operator in which it differs."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -71,8 +70,7 @@ class Trials:
                 run.until(shared(parents, program))
                 paused = _Paused(batch, signature, run)
                 if (room := room - paused.bytes) >= 0:
-                    self._paused[place], run = paused, copy.copy(run)
-                    run.values = copy.deepcopy(run.values)  # some operators write in place
+                    self._paused[place], run = paused, run.fork()
                 run.until(None)
             yield [run[value] for value in program.tape.outputs], batch.target
 

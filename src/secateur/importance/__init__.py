@@ -2,5 +2,3 @@
 
 from secateur.importance.base import Channels, GeometricMedian, Importance, L1Norm
 from secateur.importance.obs import OptimalBrainSurgeon
-
-__all__ = ["Channels", "GeometricMedian", "Importance", "L1Norm", "OptimalBrainSurgeon"]

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 from secateur import distributed
-from secateur.calibration.config import EngineConfig
-from secateur.calibration.curvature import Curvature
+from secateur.calibration import Curvature, EngineConfig
 from secateur.errors import SecateurError
 from secateur.graph import Graph, Group
 from secateur.importance.filters import filters, l1_norms

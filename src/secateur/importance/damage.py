@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from secateur import distributed
-from secateur.calibration.batches import Calibration
-from secateur.calibration.curvature import Curvature, back_propagate
+from secateur.calibration import Calibration, Curvature, InputStats, Statistics
+from secateur.calibration.curvature import back_propagate
 from secateur.calibration.products import product
-from secateur.calibration.statistics import InputStats, Statistics, require_finite
+from secateur.calibration.statistics import require_finite
 from secateur.data import Samples
 from secateur.graph import Graph, Group
 from secateur.tasks import Task

@@ -3,7 +3,6 @@
 error = ‖layer's output after the cuts so far − original's‖² / ‖original's‖²
 """
 
-import copy
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -11,10 +10,8 @@ import numpy as np
 import torch
 
 from secateur import distributed
-from secateur.calibration.batches import Calibration, RecordedBatch
-from secateur.graph import Graph, Group
-from secateur.graph.parts import Consumer
-from secateur.graph.replay import Run
+from secateur.calibration import Calibration, RecordedBatch
+from secateur.graph import Consumer, Graph, Group, Run
 
 _COMPARED = 1 << 17  # elements of one layer's output for one batch
 
@@ -97,9 +94,7 @@ class _Batch:
             pass
 
     def outputs(self, group: Group, stays: np.ndarray) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
-        trial = copy.copy(self._run)
-        trial.values = copy.deepcopy(trial.values)  # some operators write in place
-        for op, output in self._steps(trial, stays, max(self._ops[group], default=-1) + 1):
+        for op, output in self._steps(self._run.fork(), stays, max(self._ops[group], default=-1) + 1):
             if op in self._ops[group]:
                 yield op, _sampled(output), self._wanted[op]
 

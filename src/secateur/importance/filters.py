@@ -6,10 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateur.graph import Graph, Group, Layer
-from secateur.graph.copies import named_tensors
+from secateur.graph import Graph, Group, Layer, Op, Tape, named_tensors
 from secateur.graph.parts import Axis
-from secateur.graph.tape import Op, Tape
 from secateur.graph.weights import norm_after
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from secateur.calibration.curvature import Curvature
+from secateur.calibration import Curvature
 from secateur.graph import Group
 from secateur.importance.base import Channels, Importance
 

@@ -22,20 +22,3 @@ def method_named(method: str | Method) -> Method:
     if method not in METHODS:
         raise SecateurError(f"there is no method {method!r}; choose from {', '.join(METHODS)}")
     return METHODS[method]()
-
-
-__all__ = [
-    "FPGM",
-    "L1",
-    "METHODS",
-    "Adaptive",
-    "Auto",
-    "Cluster",
-    "EngineConfig",
-    "Job",
-    "Method",
-    "Rank",
-    "Similarity",
-    "Slimming",
-    "method_named",
-]

@@ -11,7 +11,7 @@ from secateur.allocate import Target
 from secateur.errors import BudgetError, SecateurError
 from secateur.graph import Group
 from secateur.importance import L1Norm
-from secateur.methods.greedy import GreedySearch, Progress, Rules
+from secateur.methods.greedy import GreedySearch, Progress
 from secateur.methods.job import Job
 from secateur.methods.recipe import Recipe, uniform_preview
 from secateur.transforms import Plan
@@ -60,6 +60,14 @@ class Adaptive(Recipe):
         are_shares = all(isinstance(x, int | float) and 0 <= x < 1 for x in shares)
         self.require("rates", are_shares, "a dict from layer names to shares of 0 or more and under 1")
 
+    @property
+    def steps_per_trial(self) -> int:
+        return (
+            (0 if self.repair else _COMPENSATION_STEPS)
+            if self.compensation_steps is None
+            else self.compensation_steps
+        )
+
     def check(self, job: Job) -> None:
         if job.task.user_metric is None and job.splits.steering is None:
             raise SecateurError("adaptive needs labelled validation data: give `val`, or `evaluate`")
@@ -84,10 +92,7 @@ class Adaptive(Recipe):
             if (its_options, earlier.cost.unit) == (options, target.cost.unit)
             and target.limit <= earlier.limit
         ]
-        steps = self.compensation_steps
-        steps = (0 if self.repair else _COMPENSATION_STEPS) if steps is None else steps
-        rules = Rules(self.step, self.least_step, 100 * self.tolerance, steps, self.learning_rate)
-        search = GreedySearch(self, rules, job, scores.importance, options, target)
+        search = GreedySearch(self, job, scores.importance, options, target)
         found = search.run(max(passed, key=lambda x: len(x.steps), default=None), job.checkpoints / "search")
         scores.waypoints.append((target, options, search.waypoint))
         raised = [{"step": 0, "setting": "score_limit", "value": limit}] * (limit > self.score_limit)

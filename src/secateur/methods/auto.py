@@ -8,18 +8,15 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import ParetoFront, Target
-from secateur.calibration.batches import Calibration
-from secateur.calibration.config import EngineConfig
-from secateur.calibration.curvature import collect_curvature
-from secateur.calibration.statistics import Statistics
+from secateur.calibration import Calibration, EngineConfig, Statistics, collect_curvature
 from secateur.data.splits import CALIBRATION_SAMPLES
-from secateur.errors import SecateurError
 from secateur.graph import Group
 from secateur.importance import Importance, OptimalBrainSurgeon
 from secateur.importance.damage import damage_curves, lasting_shares, uncorrelated_terms
 from secateur.methods.base import Method, Notes
 from secateur.methods.job import Job
 from secateur.reconstruct import refit
+from secateur.settings import Settings
 from secateur.transforms import Plan, RemoveBlocks
 
 _CURVE_POINTS = 33
@@ -36,7 +33,7 @@ class _Scores:
 
 
 @dataclass(frozen=True)
-class Auto(Method):
+class Auto(Method, Settings):
     removes_blocks: ClassVar[bool] = True
 
     samples: int = CALIBRATION_SAMPLES
@@ -45,12 +42,8 @@ class Auto(Method):
     config: EngineConfig = field(default_factory=EngineConfig)
 
     def __post_init__(self) -> None:
-        if self.samples < 1:
-            raise SecateurError(f"auto: samples must be at least 1, not {self.samples}")
-        if not isinstance(self.importance, Importance):
-            raise SecateurError(
-                f"auto: importance must be an instance of Importance, not {self.importance!r}"
-            )
+        self.require("samples", self.samples >= 1, "at least 1")
+        self.require("importance", isinstance(self.importance, Importance), "an instance of an Importance")
 
     def score(self, job: Job) -> _Scores:
         graph, config, samples = job.graph, self.config, job.splits.distilled[: self.samples]

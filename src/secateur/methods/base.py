@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 from torch import nn
 
 from secateur.allocate import Target
-from secateur.calibration.batches import Calibration
-from secateur.graph import Selection
-from secateur.graph.copies import copy_of, with_weights_of
+from secateur.calibration import Calibration
+from secateur.graph import Selection, copy_of, with_weights_of
 from secateur.importance import Importance
 from secateur.methods.job import Job
 from secateur.reconstruct import refit

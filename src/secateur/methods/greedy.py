@@ -2,35 +2,28 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from secateur.allocate import Target
-from secateur.calibration.batches import Calibration
+from secateur.calibration import Calibration
 from secateur.graph import Group, Selection
 from secateur.methods.job import Job
-from secateur.methods.recipe import PartialCut, Recipe
+from secateur.methods.recipe import PartialCut
 from secateur.progress import track
 from secateur.reconstruct import Compensator
 from secateur.tasks.scoring import ROUNDING
 from secateur.train import Checkpoints
+
+if TYPE_CHECKING:
+    from secateur.methods.adaptive import Adaptive
 
 _SWEEP_SHARE = 0.15
 """A sweep goes on, by its cheapest steps, until it has removed this share of the original cost."""
 _WORTH_RETRYING = 2
 """Times the cheapest rejected step's price. A dearer step could pass only by luck."""
 _FOR_STATISTICS = 512
-
-
-@dataclass(frozen=True)
-class Rules:
-    step: float
-    least_step: float
-    tolerance: float
-    """In points."""
-    compensation_steps: int
-    learning_rate: float
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,23 +44,21 @@ class Progress:
     relaxations: list[dict[str, Any]] = field(default_factory=list)
 
 
+@dataclass(eq=False)
 class GreedySearch:
-    waypoint: Progress
+    method: "Adaptive"
+    job: Job
+    scores: dict[Group, np.ndarray]
+    options: list[list[int]]
+    target: Target
+    waypoint: Progress = field(init=False)
     """The last progress that owed nothing to the target."""
+    _target_mattered = False
 
-    def __init__(
-        self,
-        method: Recipe,
-        rules: Rules,
-        job: Job,
-        scores: dict[Group, np.ndarray],
-        options: list[list[int]],
-        target: Target,
-    ) -> None:
-        self.method, self.rules, self.job = method, rules, job
-        self.scores, self.options, self.target = scores, options, target
-        self.compensates = method.repair and not rules.compensation_steps
-        self._target_mattered = False
+    @property
+    def compensates(self) -> bool:
+        """In closed form, as opposed to by training."""
+        return self.method.repair and not self.method.steps_per_trial
 
     def run(self, start: Progress | None, checkpoints: Checkpoints) -> Progress:
         widths = [widths[0] for widths in self.options]
@@ -123,8 +114,8 @@ class GreedySearch:
         return min(layers, key=now.prices.__getitem__)
 
     def _trial(self, now: Progress, layer: int) -> Progress:
-        rules, group, widened = self.rules, self.job.graph.groups[layer], layer in now.prices
-        share = now.shares.get(layer, rules.step)
+        method, group, widened = self.method, self.job.graph.groups[layer], layer in now.prices
+        share = now.shares.get(layer, method.step)
         widths = self._stepped(now, layer, share)
         selection, base, images = self._selection(now.base, widths), now.base, 0
         if self.compensates:
@@ -136,14 +127,14 @@ class GreedySearch:
                 self.job,
                 base,
                 len(now.steps),
-                steps=rules.compensation_steps,
-                learning_rate=rules.learning_rate,
+                steps=method.steps_per_trial,
+                learning_rate=method.learning_rate,
                 constant_rate=True,
                 keep_statistics=True,  # else the drop would be mostly their drift, and not the cut's
             )
-        trial = self._scorer(model, self._current, math.inf if widened else rules.tolerance)
+        trial = self._scorer(model, self._current, math.inf if widened else 100 * method.tolerance)
         drop = self._current.score - trial.score
-        within = drop <= rules.tolerance + ROUNDING
+        within = drop <= 100 * method.tolerance + ROUNDING
         record = {
             "sweep": now.sweep,
             "group": group.name,
@@ -161,7 +152,7 @@ class GreedySearch:
             self._current = trial
             prices = {other: price for other, price in now.prices.items() if other != layer}
             return replace(now, base=base, widths=widths, prices=prices)
-        while (share := share / 2) >= rules.least_step - ROUNDING:  # until the step is really a smaller one
+        while (share := share / 2) >= method.least_step - ROUNDING:  # until the step is really a smaller one
             if self._stepped(now, layer, share) != widths:
                 return replace(now, shares=now.shares | {layer: share})
         price = trial.harm / max(self._cost(now.widths) - self._cost(widths), ROUNDING)

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field, replace
 from torch import nn
 
 from secateur.data import Batch, Splits
-from secateur.graph import Graph
-from secateur.graph.running import Placement
+from secateur.graph import Graph, Placement
 from secateur.tasks import Task
 from secateur.train import Checkpoints, Training
 

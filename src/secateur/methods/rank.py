@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from secateur.allocate import Target, in_proportion
-from secateur.calibration.batches import Calibration
+from secateur.calibration import Calibration
 from secateur.errors import BudgetError
 from secateur.graph import Group, Selection
 from secateur.importance.feature_maps import Reconstruction, ranks_and_energies

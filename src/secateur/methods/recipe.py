@@ -1,30 +1,21 @@
 """What the published methods and the baselines share: two options, the cut, and the way they train."""
 
-import math
-from dataclasses import dataclass, fields, replace
-from typing import Any, get_args
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
 from secateur.allocate import Target, uniformly
-from secateur.calibration.batches import Calibration
-from secateur.calibration.config import EngineConfig
-from secateur.errors import SecateurError
-from secateur.graph import Graph, Selection
-from secateur.graph.copies import with_weights_of
+from secateur.calibration import Calibration, EngineConfig
+from secateur.graph import Graph, Selection, with_weights_of
 from secateur.methods.base import Method, train
 from secateur.methods.job import Job
 from secateur.reconstruct import Compensator, refit
+from secateur.settings import Settings
 from secateur.train import Checkpoints, Teacher
 from secateur.transforms import Plan
-
-_KINDS: dict[Any, str] = {
-    bool: "true or false",
-    int: "a whole number of 0 or more",
-    float: "a number of 0 or more",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,22 +48,11 @@ class PartialCut:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe(Method):
+class Recipe(Method, Settings):
     repair: bool = True
     """After each cut, refit the remaining weights by least squares."""
     distil: bool | None = None
     """Learn from the original model. The default after a repair on few samples, and without labels."""
-
-    def __post_init__(self) -> None:
-        for field in fields(self):
-            value, (kind, *_) = getattr(self, field.name), get_args(field.type) or [field.type]
-            if kind in _KINDS and (value is not None or field.default is not None):
-                fits = type(value) in (kind, int if kind is float else kind) and 0 <= value < math.inf
-                self.require(field.name, fits, _KINDS[kind])
-
-    def require(self, setting: str, holds: bool, wanted: str) -> None:
-        if not holds:
-            raise SecateurError(f"{self.name}: {setting} must be {wanted}, not {getattr(self, setting)!r}")
 
     def reconstruct(self, job: Job, scores: Any, plan: Plan, model: nn.Module) -> None:
         if plan.trained is not None:

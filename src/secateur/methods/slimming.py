@@ -7,10 +7,8 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import Target, by_priority
-from secateur.calibration.batches import Calibration
-from secateur.calibration.config import EngineConfig
-from secateur.graph import Graph, Group
-from secateur.graph.copies import with_weights_of
+from secateur.calibration import Calibration, EngineConfig
+from secateur.graph import Graph, Group, with_weights_of
 from secateur.importance.filters import l1_norms
 from secateur.methods.base import Notes
 from secateur.methods.job import Job

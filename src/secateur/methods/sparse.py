@@ -8,9 +8,7 @@ import torch
 from torch import nn
 
 from secateur.errors import SecateurError
-from secateur.graph import Group
-from secateur.graph.copies import copy_of
-from secateur.graph.running import Placement, batch_norms
+from secateur.graph import Group, Placement, batch_norms, copy_of
 from secateur.importance.filters import scales
 from secateur.methods.base import train
 from secateur.methods.job import Job

@@ -3,5 +3,3 @@
 from secateur.models.origin import Origin
 from secateur.models.specs import build, rebuild
 from secateur.models.weights import read_weights
-
-__all__ = ["Origin", "build", "read_weights", "rebuild"]

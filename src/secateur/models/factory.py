@@ -67,3 +67,8 @@ def _output_layer(model: nn.Module) -> tuple[str, nn.Linear | nn.Conv2d] | None:
         (name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)
     ]
     return layers[-1] if layers else None
+
+
+def input_channels(model: nn.Module) -> int:
+    convolutions = (layer.in_channels for layer in model.modules() if isinstance(layer, nn.Conv2d))
+    return 1 if next(convolutions, 3) == 1 else 3

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from secateur.errors import SecateurError, first_line
-from secateur.graph.modes import set_mode
+from secateur.graph import set_mode, with_weights_of
 from secateur.models.factory import call_factory, is_factory, resize_output, saved_classes
 from secateur.models.family import Family
 from secateur.models.origin import Origin
@@ -31,18 +31,18 @@ def build(
     *,
     weights: str | Path | None = None,
     classes: int | None = None,
-    width: float = 1.0,
-    channels: int | None = None,
     pretrained: bool = True,
+    **shape: Any,
 ) -> tuple[nn.Module, Origin]:
     """The model in eval mode, with the file's weights, else the published ones, else random ones.
 
-    If `classes` differs from the number that the weights have, the output layer starts afresh.
+    If `classes` differs from the number that the weights have, the output layer starts afresh. `shape` may
+    set `width` and `channels`.
     """
     if classes is not None and classes < 1:
         raise SecateurError(f"{spec}: a model needs at least one class, not {classes}")
-    asked = {"width": None if width == 1 else width, "channels": channels}
-    asked = {option: value for option, value in asked.items() if value is not None}
+    asked = {option: x for option, x in shape.items() if x is not None and (option, x) != ("width", 1)}
+    channels = asked.get("channels")
     saved = None if weights is None else read_weights(weights)
     with _explained(f"{spec}: cannot build the model"):
         if is_factory(spec):
@@ -66,7 +66,7 @@ def build(
         )
         if classes not in (None, origin.options.get("classes")):
             origin = _with_options(origin, {"classes": classes})
-            model = _with_body_of(model, family.architecture(origin.options))
+            model = with_weights_of(model, family.architecture(origin.options))
         return set_mode(model, training=False), origin
 
 
@@ -147,15 +147,6 @@ def _with_options(origin: Origin, changes: dict[str, Any]) -> Origin:
         mean, std = ((fmean(values),) * channels for values in (preprocessing.mean, preprocessing.std))
         preprocessing = replace(preprocessing, mean=mean, std=std)
     return Origin(origin.spec, options, preprocessing, names)
-
-
-def _with_body_of(trained: nn.Module, model: nn.Module) -> nn.Module:
-    """`model`, with all of `trained`'s tensors but those whose shape depends on the classes."""
-    fresh = model.state_dict()
-    for key, tensor in trained.state_dict().items():
-        if key in fresh and fresh[key].shape == tensor.shape:
-            fresh[key].copy_(tensor)
-    return model
 
 
 @contextmanager

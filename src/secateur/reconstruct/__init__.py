@@ -2,5 +2,3 @@
 
 from secateur.reconstruct.compensation import Compensator, keep_means
 from secateur.reconstruct.refit import refit
-
-__all__ = ["Compensator", "keep_means", "refit"]

@@ -9,12 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateur.calibration.batches import Calibration
+from secateur.calibration import Calibration, InputStats, Statistics, collect_statistics
 from secateur.calibration.products import product
-from secateur.calibration.statistics import InputStats, Statistics, collect_statistics
-from secateur.graph import Graph, Selection
-from secateur.graph.copies import copy_of, named_tensors
-from secateur.graph.weights import as_blocks, offsets
+from secateur.graph import Graph, Selection, as_blocks, copy_of, named_tensors, offsets
 
 
 class Compensator:

@@ -4,11 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from math import prod
 
-from secateur.graph import Layer
-from secateur.graph.parts import ExecutionPath
+from secateur.graph import ExecutionPath, Layer, Op, Tape
 from secateur.graph.rules import RULES
 from secateur.graph.rules.shapes import permutation, permute
-from secateur.graph.tape import Op, Tape
 
 _RECTIFIERS = {"relu", "relu6", "hardtanh", "leaky_relu", "elu", "gelu", "silu", "mish", "hardswish"}
 

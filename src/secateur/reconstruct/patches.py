@@ -5,7 +5,7 @@ from math import prod
 import torch
 import torch.nn.functional as F
 
-from secateur.graph.tape import Op
+from secateur.graph import Op
 
 
 class Patches:

@@ -16,14 +16,11 @@ import torch
 from torch import nn
 
 from secateur import distributed
-from secateur.calibration import heap
-from secateur.calibration.batches import Calibration, for_replay
+from secateur.calibration import Calibration, InputStats, Statistics, collect_statistics, heap
+from secateur.calibration.batches import for_replay
 from secateur.calibration.products import product
-from secateur.calibration.statistics import InputStats, Statistics, collect_statistics
-from secateur.graph.copies import copy_of, named_tensors, with_weights_of
+from secateur.graph import Program, Run, as_blocks, copy_of, named_tensors, offsets, with_weights_of
 from secateur.graph.record import record
-from secateur.graph.replay import Program, Run
-from secateur.graph.weights import as_blocks, offsets
 from secateur.progress import track
 from secateur.reconstruct.compensation import compensate, merge_channels
 from secateur.reconstruct.fusion import FusedLayer, find_fused_layers

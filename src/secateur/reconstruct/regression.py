@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from secateur import distributed
-from secateur.calibration.config import EngineConfig
+from secateur.calibration import EngineConfig
 from secateur.calibration.products import gram, moment, product
 
 Activation = Callable[[torch.Tensor], torch.Tensor]

@@ -7,10 +7,8 @@ from math import prod
 import torch
 
 from secateur import distributed
-from secateur.calibration import heap
-from secateur.calibration.config import EngineConfig
-from secateur.graph.replay import Run
-from secateur.graph.tape import Op
+from secateur.calibration import EngineConfig, heap
+from secateur.graph import Op, Run
 from secateur.reconstruct.fusion import FusedLayer
 from secateur.reconstruct.patches import Patches
 from secateur.reconstruct.regression import RegressionData

@@ -2,5 +2,3 @@
 
 from secateur.report.quality import Evaluator
 from secateur.report.summary import summarise
-
-__all__ = ["Evaluator", "summarise"]

@@ -16,11 +16,7 @@ from torch import nn
 from secateur.backends import Runtime
 from secateur.backends.flat import resized
 from secateur.data import Batch
-from secateur.graph import Graph
-from secateur.graph.parts import ExecutionPath
-from secateur.graph.replay import Program
-from secateur.graph.running import Placement, evaluating
-from secateur.graph.tape import Tape
+from secateur.graph import ExecutionPath, Graph, Placement, Program, Tape, evaluating
 
 _MOST_STAGES = 20
 _LARGEST_STAGE = 0.25

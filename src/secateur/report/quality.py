@@ -6,8 +6,7 @@ from typing import Any
 from torch import nn
 
 from secateur.data import Splits
-from secateur.tasks import Task
-from secateur.tasks.base import Showing
+from secateur.tasks import Showing, Task
 
 log = logging.getLogger(__name__)
 

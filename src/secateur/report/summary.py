@@ -10,10 +10,8 @@ from torch import nn
 
 from secateur import distributed
 from secateur.backends import Runtime, Timing
-from secateur.graph import Graph
-from secateur.graph.parts import ExecutionPath
+from secateur.graph import ExecutionPath, Graph, Placement
 from secateur.graph.plain import unwrapped
-from secateur.graph.running import Placement
 from secateur.methods import Job
 from secateur.report import anatomy
 from secateur.storage import lineage_of, weights_file

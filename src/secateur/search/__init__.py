@@ -14,6 +14,3 @@ def search_for(
 ) -> Search:
     kind = {"max_drop": DropSearch, "speedup": SpeedSearch}.get(budget.kind, SizeSearch)
     return kind(job, method, budget, round_to, stopwatch)
-
-
-__all__ = ["Choice", "Search", "search_for"]

@@ -11,7 +11,7 @@ from secateur.allocate import Target, cost
 from secateur.budget import Budget
 from secateur.data import Samples
 from secateur.errors import SecateurError
-from secateur.graph.copies import copy_of
+from secateur.graph import copy_of
 from secateur.methods import Method
 from secateur.methods.base import Notes
 from secateur.progress import track

@@ -12,8 +12,7 @@ from secateur.backends import Latency, Timing
 from secateur.errors import BudgetError
 from secateur.progress import track
 from secateur.search.base import Choice, Search
-from secateur.transforms import Plan, RemoveBlocks
-from secateur.transforms.blocks import find_blocks
+from secateur.transforms import Plan, RemoveBlocks, find_blocks
 
 _MARGIN = 1.015
 """Previews aim this far past the ratio, so that noise seldom sends the final plan back."""

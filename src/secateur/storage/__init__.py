@@ -4,18 +4,3 @@ from secateur.storage.atomic import check_writable, write_file, write_folder
 from secateur.storage.folder import load, read_lineage, save, weights_file
 from secateur.storage.lineage import Lineage, lineage_of, set_lineage
 from secateur.storage.resume import claim, resumable
-
-__all__ = [
-    "Lineage",
-    "check_writable",
-    "claim",
-    "lineage_of",
-    "load",
-    "read_lineage",
-    "resumable",
-    "save",
-    "set_lineage",
-    "weights_file",
-    "write_file",
-    "write_folder",
-]

@@ -11,9 +11,7 @@ from torch import nn
 from secateur.checksum import read_checked, sealed
 from secateur.distributed import rank
 from secateur.errors import SecateurError
-from secateur.graph.copies import named_tensors
-from secateur.graph.modes import set_mode
-from secateur.graph.plain import plain_copy
+from secateur.graph import named_tensors, plain_copy, set_mode
 from secateur.models import rebuild
 from secateur.storage.atomic import finished, write_folder
 from secateur.storage.lineage import Lineage, lineage_of, set_lineage

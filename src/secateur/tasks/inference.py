@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from secateur.data import Batch
-from secateur.graph.running import try_out
+from secateur.graph import try_out
 from secateur.tasks.base import Task
 from secateur.tasks.classification.task import Classification
 

@@ -10,10 +10,8 @@ from torch import nn
 
 from secateur import distributed
 from secateur.data import Batch, Samples, tensors_in
+from secateur.graph import Placement, Program, Run, Tape, evaluating
 from secateur.graph.record import record
-from secateur.graph.replay import Program, Run
-from secateur.graph.running import Placement, evaluating
-from secateur.graph.tape import Tape
 from secateur.precision import without_tf32
 from secateur.progress import track
 

@@ -5,5 +5,3 @@ from secateur.train.history import History
 from secateur.train.loop import fit
 from secateur.train.settings import Training
 from secateur.train.teacher import Teacher
-
-__all__ = ["Checkpoints", "History", "Teacher", "Training", "fit"]

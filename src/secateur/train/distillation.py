@@ -16,9 +16,7 @@ from torch import nn
 from secateur import distributed
 from secateur.data import Batch, Samples, scores_in
 from secateur.errors import SecateurError
-from secateur.graph.copies import copy_of
-from secateur.graph.modes import set_mode
-from secateur.graph.running import Placement, evaluating
+from secateur.graph import Placement, copy_of, evaluating, set_mode
 from secateur.tasks import Task
 from secateur.tasks.base import ERROR_WEIGHT
 from secateur.tasks.outputs import paired, relative_error

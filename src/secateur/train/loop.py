@@ -11,12 +11,13 @@ from torch import nn
 from secateur import distributed
 from secateur.data import Samples
 from secateur.errors import SecateurError
-from secateur.graph.modes import set_mode
+from secateur.graph import set_mode
 from secateur.progress import track
 from secateur.randomness import generators_restored
 from secateur.tasks import Task, infer_task
 from secateur.train.checkpoints import Checkpoints
 from secateur.train.history import History, has_converged, last_step
+from secateur.train.objective import Objective
 from secateur.train.schedule import Schedule
 from secateur.train.settings import Training
 from secateur.train.step import Stepper
@@ -53,8 +54,8 @@ def fit(
             if not schedule.steps:
                 return History([], converged=False, steps=0, images=0, seconds=0.0)
             task = task or infer_task(model, {"data": samples.example()})
-            stepper = Stepper(model, samples, settings, teacher, task, schedule.images_per_step)
-            history = _run(model, stepper, schedule, settings, checkpoints, saved)
+            stepper = Stepper(Objective(model, samples, teacher, task, settings), schedule)
+            history = _run(model, stepper, schedule, checkpoints, saved)
     finally:
         set_mode(model, training=False)
     _share_buffers(model)
@@ -64,14 +65,9 @@ def fit(
 
 
 def _run(
-    model: nn.Module,
-    stepper: Stepper,
-    schedule: Schedule,
-    settings: Training,
-    checkpoints: Checkpoints,
-    saved: dict | None,
+    model: nn.Module, stepper: Stepper, schedule: Schedule, checkpoints: Checkpoints, saved: dict | None
 ) -> History:
-    device, per_epoch = stepper.placement.device, schedule.steps_per_epoch
+    device, per_epoch, settings = stepper.placement.device, schedule.steps_per_epoch, schedule.settings
     losses, done, started = torch.zeros(schedule.steps, device=device), 0, time.perf_counter()
     if saved:
         stepper.optimiser.load_state_dict(saved["optimiser"])

@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
 from secateur.data import Batch
-from secateur.graph import Graph, Layer
-from secateur.graph.weights import as_blocks
+from secateur.graph import Graph, Layer, as_blocks
 
 
 class _Norm(nn.BatchNorm1d):

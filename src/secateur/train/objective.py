@@ -5,8 +5,8 @@ from torch import nn
 
 from secateur.data import Batch, Samples
 from secateur.errors import SecateurError
-from secateur.graph.modes import differentiable_rnns, set_mode
-from secateur.graph.running import Placement, batch_norms
+from secateur.graph import Placement, batch_norms, set_mode
+from secateur.graph.modes import differentiable_rnns
 from secateur.tasks import Task
 from secateur.train.distillation import Distillation
 from secateur.train.settings import Training
@@ -17,15 +17,10 @@ class Objective(nn.Module):
     """A module, so that DistributedDataParallel can wrap it and see which parameters the loss leaves out."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        samples: Samples,
-        teacher: Teacher | None,
-        task: Task,
-        settings: Training,
+        self, model: nn.Module, samples: Samples, teacher: Teacher | None, task: Task, settings: Training
     ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.task = model, task
         self.sparsity, self.floor = settings.sparsity, settings.sparsity_floor
         self.scales = [norm.weight for norm in batch_norms(model) if norm.affine]
         if self.sparsity and not self.scales:

@@ -17,7 +17,7 @@ _WARM_UP = 0.1
 
 class Schedule:
     def __init__(self, samples: Samples, settings: Training, seed: int) -> None:
-        self.samples, self.seed = samples, seed % 2**64
+        self.samples, self.settings, self.seed = samples, settings, seed % 2**64
         example, processes = samples.example(1), distributed.world_size()
         suits_count = min(128, max(32, len(samples) // 32))  # few samples gain from more, smaller steps
         wanted = settings.batch_size or min(suits_count, _BATCH_ELEMENTS // elements_per_sample(example))

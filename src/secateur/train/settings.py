@@ -1,15 +1,16 @@
 """What a training run can be told."""
 
-import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
-from secateur.errors import SecateurError
+from secateur.settings import Settings
 
 
 @dataclass(frozen=True)
-class Training:
+class Training(Settings):
     """The defaults fine-tune a trained network. A field left at None is chosen to suit the model and data."""
+
+    name: ClassVar[str] = "training"
 
     epochs: float = 1.0
     steps: int | None = None
@@ -49,11 +50,7 @@ class Training:
         return bool(self.epochs if self.steps is None else self.steps)
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "steps", "weight_decay", "sparsity", "sparsity_floor", "tolerance"):
-            if not 0 <= (getattr(self, name) or 0) < math.inf:
-                raise SecateurError(f"training: {name} must be 0 or more, not {getattr(self, name)}")
-        for name in ("learning_rate", "scale_rate", "batch_size"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise SecateurError(f"training: {name} must be positive, not {value}")
-        if self.optimiser not in (None, "sgd", "adamw", "muon"):
-            raise SecateurError(f"training: optimiser must be sgd, adamw or muon, not {self.optimiser!r}")
+        super().__post_init__()
+        for setting in ("learning_rate", "scale_rate", "batch_size"):
+            self.require(setting, getattr(self, setting) != 0, "positive")
+        self.require("optimiser", self.optimiser in (None, "sgd", "adamw", "muon"), "sgd, adamw or muon")

@@ -7,15 +7,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from secateur import distributed
-from secateur.data import Batch, Samples
+from secateur.data import Batch
 from secateur.errors import SecateurError, first_line
-from secateur.graph.running import Placement, batch_norms, buffers_restored
-from secateur.tasks import Task
+from secateur.graph import Placement, batch_norms
+from secateur.graph.running import buffers_restored
 from secateur.train.augmentation import Augmentation
 from secateur.train.muon import Muon
 from secateur.train.objective import Objective
+from secateur.train.schedule import Schedule
 from secateur.train.settings import Training
-from secateur.train.teacher import Teacher
 
 # Peak learning rates for a batch of 128: to fine-tune, and from scratch.
 _RATES = {"sgd": (0.02, 0.1), "adamw": (2e-4, 1e-3), "muon": (4e-3, 2e-2)}
@@ -23,20 +23,12 @@ _LARGEST_GRADIENT = 5.0
 
 
 class Stepper:
-    def __init__(
-        self,
-        model: nn.Module,
-        samples: Samples,
-        settings: Training,
-        teacher: Teacher | None,
-        task: Task,
-        batch_size: int,
-    ) -> None:
+    def __init__(self, objective: Objective, schedule: Schedule) -> None:
+        model, task, samples, settings = objective.model, objective.task, schedule.samples, schedule.settings
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise SecateurError("nothing to train: no parameter of the model has requires_grad set")
         plain, example = Placement.of(model), samples.example()
-        objective = Objective(model, samples, teacher, task, settings)
         few_to_distil = objective.few_to_distil
         # A repaired network was fitted to its running statistics, and a short run cannot adapt it to others.
         objective.set_modes(few_to_distil if settings.keep_statistics is None else settings.keep_statistics)
@@ -51,7 +43,7 @@ class Stepper:
         usual = "sgd" if batch_norms(model) else "adamw"
         if few_to_distil and settings.learning_rate is None:
             usual = "muon"
-        self.optimiser = self._optimiser(settings.optimiser or usual, settings, batch_size)
+        self.optimiser = self._optimiser(settings.optimiser or usual, settings, schedule.images_per_step)
         if distributed.world_size() > 1:
             self.objective = DistributedDataParallel(objective, find_unused_parameters=True)
 
@@ -90,13 +82,10 @@ class Stepper:
         rate = settings.learning_rate or _RATES[kind][settings.from_scratch] * math.sqrt(batch_size / 128)
         scales = self._scales if settings.scale_rate else set()
         others = [p for p in self.parameters if p not in scales]
+        matrices, vectors = [p for p in others if p.ndim > 1], [p for p in others if p.ndim <= 1]
         groups = [
-            {
-                "params": [p for p in others if p.ndim > 1],
-                "weight_decay": settings.weight_decay,
-                "peak": rate,
-            },
-            {"params": [p for p in others if p.ndim <= 1], "weight_decay": 0.0, "peak": rate},
+            {"params": matrices, "weight_decay": settings.weight_decay, "peak": rate},
+            {"params": vectors, "weight_decay": 0.0, "peak": rate},
         ]
         if own := [p for p in self.parameters if p in scales]:
             groups.append({"params": own, "weight_decay": 0.0, "peak": settings.scale_rate})

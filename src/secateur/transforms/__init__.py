@@ -1,8 +1,6 @@
 """Apply: the edits that make a model cheaper, and the plan that lists them."""
 
 from secateur.transforms.base import Transform
-from secateur.transforms.blocks import RemoveBlocks
+from secateur.transforms.blocks import Block, RemoveBlocks, find_blocks
 from secateur.transforms.channels import SliceChannels
 from secateur.transforms.plan import Plan
-
-__all__ = ["Plan", "RemoveBlocks", "SliceChannels", "Transform"]

@@ -11,10 +11,10 @@ from torch import nn
 
 from secateur.data import Batch
 from secateur.errors import SecateurError
-from secateur.graph import Graph
+from secateur.graph import Graph, Op, Tape
 from secateur.graph.record import record
 from secateur.graph.slicing import slice_tensors
-from secateur.graph.tape import Call, Op, Ref, Tape, aten
+from secateur.graph.tape import Call, Ref, aten
 from secateur.transforms.base import Transform, require
 
 

@@ -7,9 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from secateur.data import Batch
-from secateur.graph import Graph, Selection
-from secateur.graph.copies import copy_of
-from secateur.graph.parts import ExecutionPath
+from secateur.graph import ExecutionPath, Graph, Selection, copy_of
 from secateur.graph.tracing import path_of
 from secateur.transforms.base import Transform, require_fields
 from secateur.transforms.blocks import RemoveBlocks

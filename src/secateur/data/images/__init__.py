@@ -7,14 +7,3 @@ from secateur.data.images.folders import open_files
 from secateur.data.images.imageset import ImageSet
 from secateur.data.images.preprocessing import Preprocessing
 from secateur.data.images.sources import open_splits
-
-__all__ = [
-    "MAX_PIXELS",
-    "ImageDataset",
-    "ImageSet",
-    "Preprocessing",
-    "from_arrays",
-    "mean_and_std",
-    "open_files",
-    "open_splits",
-]

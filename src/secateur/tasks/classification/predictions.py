@@ -12,7 +12,7 @@ from torch import nn
 from secateur import distributed
 from secateur.data import Batch, Samples
 from secateur.errors import SecateurError
-from secateur.graph.running import Placement, evaluating
+from secateur.graph import Placement, evaluating
 from secateur.precision import without_tf32
 from secateur.progress import track
 from secateur.tasks import intervals
@@ -71,28 +71,24 @@ def require_labels(samples: Samples) -> Samples:
     return samples
 
 
-def evaluate(model: Classifier, samples: Samples, *, batch_size: int | None = None) -> Predictions:
+def evaluate(model: Classifier, samples: Samples) -> Predictions:
     """`predict`, on samples that must have class labels."""
-    found = predict(model, require_labels(samples), batch_size=batch_size)
+    found = predict(model, require_labels(samples))
     check_range(found.labels, found.class_count)  # type: ignore[arg-type]
     return found
 
 
-def predict(
-    model: Classifier, samples: Samples, *, top: int = 1, batch_size: int | None = None
-) -> Predictions:
-    return predict_together([model], samples, top=top, batch_size=batch_size)[0]
+def predict(model: Classifier, samples: Samples, *, top: int = 1) -> Predictions:
+    return predict_together([model], samples, top=top)[0]
 
 
-def predict_together(
-    models: Sequence[Classifier], samples: Samples, *, top: int = 1, batch_size: int | None = None
-) -> list[Predictions]:
+def predict_together(models: Sequence[Classifier], samples: Samples, *, top: int = 1) -> list[Predictions]:
     """In one pass, so that all see the very same tensors. Each process gets every row."""
     with ExitStack() as stack, without_tf32():
         for model in models:
             stack.enter_context(evaluating(model))
         places = [_fastest_placement(model, samples) for model in models]
-        size = batch_size or places[0].pass_size(samples.example(1))
+        size = places[0].pass_size(samples.example(1))
         # One growing block: small tensors kept between the passes' large ones would fragment the heap.
         rows, width = bytearray(), 0
         for span, batch in zip(track(samples.spans(size), "Classifying"), samples.batches(size), strict=True):

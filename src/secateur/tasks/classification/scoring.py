@@ -12,7 +12,7 @@ from torch import nn
 
 from secateur import distributed
 from secateur.data import Samples
-from secateur.graph.running import Placement
+from secateur.graph import Placement
 from secateur.graph.trials import Trials
 from secateur.tasks.classification.labels import class_labels, class_scores
 from secateur.tasks.classification.predictions import evaluate

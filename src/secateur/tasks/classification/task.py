@@ -12,7 +12,7 @@ from torch import nn
 
 from secateur.data import Batch, Samples, scores_in, tensors_in
 from secateur.errors import SecateurError
-from secateur.graph.running import try_out
+from secateur.graph import try_out
 from secateur.tasks.base import Loss, Showing, Task
 from secateur.tasks.classification.chance import label_fault
 from secateur.tasks.classification.labels import check_range, class_labels, class_scores
