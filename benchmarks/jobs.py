@@ -2,23 +2,24 @@
 
 from types import SimpleNamespace
 
-from secateur.api.callbacks import Callbacks
-from secateur.api.setup import final_training, graph_of, read, solvers_copy, split, task_of
+from secateur.api.inputs import Inputs
+from secateur.api.setup import final_training
 from secateur.methods import Job
 from secateur.train import Checkpoints
 from secateur.transforms import RemoveBlocks
 
 
 def prepare(
-    model, data, method, *, val=None, least_val=0, epochs=None, training=None, device=None, seed=0, **others
+    model, data, method, *, val=None, least_val=0, epochs=None, device=None, seed=0, ignore=(), **others
 ):
-    original, training = solvers_copy(model, device), final_training(method, epochs, training)
-    given = read(original, seed, data, val=val)
-    callbacks = others.pop("evaluate", None), others.pop("loss", None)
-    task = task_of(original, given, None, Callbacks(model, *callbacks, seed))
-    splits = split(given, task, [method], training, seed, least_val=least_val)
-    graph = graph_of(original, splits.data.example(), others.pop("ignore", ()), model)
-    job = Job(original, graph, task, splits, training, seed, Checkpoints(others.pop("checkpoints", None)))
+    inputs = Inputs(model, device, seed, data=data, val=val)
+    task = inputs.task(None, others.pop("evaluate", None), others.pop("loss", None))
+    training = final_training(method, epochs, others.pop("training", None))
+    splits, checkpoints = (
+        inputs.split(task, [method], training, least_val, False),
+        others.pop("checkpoints", None),
+    )
+    job = Job(inputs.original, inputs.trace(ignore), task, splits, training, seed, Checkpoints(checkpoints))
     assert not others
     method.check(job)
     return job

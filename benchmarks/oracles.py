@@ -67,11 +67,8 @@ def random_plan(groups, seed=0):
     return {g: g.best(chance.random(g.size), int(chance.choice(g.widths()[1:]))) for g in groups}
 
 
-def zeroing_error(model, graph, batch, seed=0):
-    """The cut model must equal the full one with the lost channels' outgoing weights zeroed.
-
-    That holds for the groups that only layers read, so those are the ones cut.
-    """
+def with_unread_channels(model, graph, seed=0):
+    """A copy in which no layer reads some channels, and the plan that removes just those."""
     mixed = {
         group
         for path in graph.paths
@@ -87,6 +84,15 @@ def zeroing_error(model, graph, batch, seed=0):
             lost = torch.from_numpy(~stays[layer.inputs]).view(layer.groups, -1)
             blocks = weights[layer.weight].detach().unflatten(0, (layer.groups, -1))
             (blocks if layer.transposed else blocks.transpose(1, 2))[lost] = 0
+    return zeroed, plan
+
+
+def zeroing_error(model, graph, batch, seed=0):
+    """The cut model must equal the full one with the lost channels' outgoing weights zeroed.
+
+    That holds for the groups that only layers read, so those are the ones cut.
+    """
+    zeroed, plan = with_unread_channels(model, graph, seed)
     return _error_of_cut(zeroed, model, graph.slices(plan), graph, batch)
 
 

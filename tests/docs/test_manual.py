@@ -1,5 +1,6 @@
 """The manual's examples run as they are written, and its links lead somewhere."""
 
+import ast
 import re
 import shlex
 from pathlib import Path
@@ -12,6 +13,7 @@ from PIL import Image
 import secateur
 from secateur import models
 from secateur.cli import main
+from secateur.graph.rules import RULES
 
 ROOT = Path(__file__).parents[2]
 
@@ -61,6 +63,34 @@ def test_the_guide(follow, capsys):
     for name in ("result", "trained", "smallest"):
         assert variables[name].report["quality"]["accuracy"]["after"] > 85
     assert float(re.findall(r"Accuracy +([\d.]+)%", capsys.readouterr().out)[-1]) > 90
+
+
+def test_the_extensions(follow, monkeypatch):
+    monkeypatch.setattr("secateur.graph.rules.RULES", dict(RULES))
+    variables = follow("docs/extending.md")
+    for name in ("by_taylor", "tapered"):
+        assert variables[name].report["macs"]["after"] <= 0.5 * variables[name].report["macs"]["before"]
+    assert variables["by_taylor"].report["method"]["settings"]["importance"] == {"type": "Taylor"}
+    tapered = variables["tapered"]
+    assert tapered.report["method"] == {"name": "tapered", "settings": {"end": "deep"}, "notes": {}}
+    assert tapered.model[2].out_channels < tapered.model[0].out_channels
+    assert [group["name"] for group in variables["report"]["groups"]] == ["0", "2"]
+    monkeypatch.undo()
+    assert len(secateur.inspect(variables["model"], variables["images"]).report["groups"]) == 1
+
+
+def test_packages_import_only_from_those_above_them():
+    table = (ROOT / "docs/architecture.md").read_text().partition("## Packages")[2].partition("\n## ")[0]
+    order, source = re.findall(r"^\| `(\w+)` \|", table, re.M), ROOT / "src/secateur"
+    assert set(order) == {path.parent.name for path in source.glob("*/__init__.py")}
+    for file in [*source.glob("*/**/*.py"), *source.glob("[!_]*.py")]:
+        own, imported = file.relative_to(source).parts[0], set()
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = (f"{getattr(node, 'module', '')}.{x.name}".strip(".").split(".") for x in node.names)
+                imported |= {parts[1] for parts in names if parts[0] == "secateur" and len(parts) > 1}
+        below = order[order.index(own) + 1 :] if own in order else order
+        assert not imported.intersection(below), file
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name)

@@ -56,10 +56,20 @@ def test_a_case_prunes_trains_and_reloads(name, tmp_path):
 
     assert counted_macs(pruned, other) <= 0.85 * counted_macs(model, other)
     assert other.run(pruned).shape == other.run(model).shape
-    assert oracles.relative_error(other.run(model), other.run(pruned)) < 0.9
     assert torch.equal(other.run(secateur.load(tmp_path / "out", model=case.build())), other.run(pruned))
     other.run(pruned.train()).square().mean().backward()
     assert all(x.grad.isfinite().all() for x in pruned.parameters() if x.grad is not None)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.free])
+def test_auto_finds_the_channels_that_nothing_reads(name):
+    case = CASES[name]
+    model, other = oracles.enlivened(plain_copy(case.build())), case.example(3)
+    graph = trace(model, case.example())
+    model, plan = oracles.with_unread_channels(model, graph)
+    budget = sum(len(plan.get(group, group.units)) for group in graph.groups)
+    pruned = secateur.prune(model, [case.example(64)], keep_channels=budget, round_to=1, runtime=TORCH).model
+    assert oracles.relative_error(other.run(model), other.run(pruned)) < 0.01
 
 
 @settings(max_examples=100)

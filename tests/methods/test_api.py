@@ -1,6 +1,8 @@
 """`train`, `sensitivity` and `compare`."""
 
 import json
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pytest
@@ -120,3 +122,16 @@ def test_compare_checks_every_method_before_any_work():
     model = nn.Sequential(nn.Conv2d(3, 8, 1), head(8))
     with pytest.raises(SecateurError, match="slimming needs class labels"):
         secateur.compare(model, labelled()[0], methods=["l1", "slimming"], evaluate=pytest.fail)
+
+
+def test_a_method_may_have_settings_of_any_type(tmp_path):
+    @dataclass(frozen=True, kw_only=True)
+    class Named(L1):
+        norm: str = "l1"
+        layers: tuple[str, ...] = ("a",)
+        activation: Any = torch.relu
+
+    options = {"keep_macs": 0.5, "epochs": 0, "runtime": secateur.Runtime("torch"), "checkpoints": tmp_path}
+    result = secateur.prune(nn.Sequential(block(3, 16), head(16)), labelled(), method=Named(), **options)
+    expected = {"repair": False, "distil": None, "norm": "l1", "layers": ["a"], "activation": "relu"}
+    assert result.report["method"]["settings"] == expected

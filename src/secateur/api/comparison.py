@@ -9,19 +9,9 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import Target, cost
-from secateur.api.callbacks import Callbacks
+from secateur.api.inputs import Inputs
 from secateur.api.resuming import claim_for_job
-from secateur.api.setup import (
-    Device,
-    Ignored,
-    final_training,
-    graph_of,
-    own_modes,
-    read,
-    solvers_copy,
-    split,
-    task_of,
-)
+from secateur.api.setup import Device, Ignored, final_training, own_modes
 from secateur.api.vetting import require_meaning, vet
 from secateur.budget import SIZES, Amount, Budget, parse_budget
 from secateur.data import Samples
@@ -70,15 +60,11 @@ def compare(
     if not chosen or not budgets or kind not in SIZES:
         raise SecateurError(f"compare needs a method, and a budget of one of {', '.join(SIZES)}")
     steers = any(method.needs_validation for method in chosen)
-    original, training = (
-        solvers_copy(model, device),
-        final_training(chosen[0], epochs, training or Training()),
-    )
-    given = read(original, seed, data, val=val, test=test)
-    task = task_of(original, given, task, Callbacks(model, evaluate, loss, seed))
-    splits = split(given, task, chosen, training, seed, least_val=test is None)
-    graph = graph_of(original, splits.data.example(), ignore, model)
-    job = Job(original, graph, task, splits, training, seed, Checkpoints(checkpoints))
+    inputs, training = Inputs(model, device, seed, data=data, val=val, test=test), training or Training()
+    original, task = inputs.original, inputs.task(task, evaluate, loss)
+    training = final_training(chosen[0], epochs, training)
+    splits = inputs.split(task, chosen, training, least_val=test is None, reports=False)
+    job = Job(original, inputs.trace(ignore), task, splits, training, seed, Checkpoints(checkpoints))
     vet(job, chosen, round_to)
     claim_for_job(job, chosen, budgets=budgets, kind=kind, round_to=round_to)
     if test is None and steers:

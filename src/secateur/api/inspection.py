@@ -1,6 +1,6 @@
 """`secateur.inspect`."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,6 @@ def inspect(model: nn.Module, example: Any, *, ignore: Ignored = (), device: Dev
             "smallest": {"macs": round(macs(narrowest)), "parameters": round(parameters(narrowest))},
             "layers": layers,
             "groups": groups,
-            "frozen": anatomy.frozen(graph),
+            "frozen": list(map(asdict, graph.frozen)),
         }
     )

@@ -8,23 +8,13 @@ from typing import Any
 
 from torch import nn
 
-from secateur.api.callbacks import Callbacks
+from secateur.api.inputs import Inputs
 from secateur.api.result import Result
 from secateur.api.resuming import claim_for_job
-from secateur.api.setup import (
-    Device,
-    Ignored,
-    final_training,
-    graph_of,
-    own_modes,
-    read,
-    solvers_copy,
-    split,
-    task_of,
-)
+from secateur.api.setup import Device, Ignored, final_training, own_modes
 from secateur.api.vetting import vet
 from secateur.backends import Runtime, Stopwatch
-from secateur.budget import Amount, Budget, one_budget
+from secateur.budget import Amount, one_budget
 from secateur.graph import plain_copy, set_mode, verify, with_weights_of
 from secateur.methods import Job, Method, method_named
 from secateur.report import Evaluator, summarise
@@ -71,22 +61,16 @@ def prune(
     `task` is inferred unless given. `thumbnails` puts up to eight of your images in the report.
     """
     started = time.perf_counter()
-    budget: Budget = one_budget(
-        keep_macs=keep_macs,
-        keep_params=keep_params,
-        keep_channels=keep_channels,
-        speedup=speedup,
-        max_drop=max_drop,
-    )
-    method, original = method_named(method), solvers_copy(model, device)
-    training, given = final_training(method, epochs, training), read(original, seed, data, val=val, test=test)
-    task = task_of(original, given, task, Callbacks(model, evaluate, loss, seed))
+    sizes = {"keep_macs": keep_macs, "keep_params": keep_params, "keep_channels": keep_channels}
+    budget, method = one_budget(**sizes, speedup=speedup, max_drop=max_drop), method_named(method)
+    inputs = Inputs(model, device, seed, data=data, val=val, test=test)
+    original, task = inputs.original, inputs.task(task, evaluate, loss)
+    training = final_training(method, epochs, training)
 
     # Split, and trace.
     least_val = samples_to_resolve(budget, method) if budget.kind == "max_drop" and not evaluate else 0
-    splits = split(given, task, [method], training, seed, least_val=least_val, reports=True)
-    graph = graph_of(original, splits.data.example(), ignore, model)
-    job = Job(original, graph, task, splits, training, seed, Checkpoints(checkpoints))
+    splits = inputs.split(task, [method], training, least_val, reports=True)
+    job = Job(original, inputs.trace(ignore), task, splits, training, seed, Checkpoints(checkpoints))
 
     # Whatever can be refused is refused now.
     vet(job, [method], round_to)
@@ -111,17 +95,13 @@ def prune(
     report = evaluator(pruned) | summarise(model, result, job, pruned, choice.plan, timing)
     report["budget"] = asdict(budget) | choice.notes
     report["method"] = {"name": method.name, "settings": method.settings, "notes": notes}
-    return Result(
-        result, report | {"seconds": seconds, "measuring_seconds": time.perf_counter() - started - seconds}
-    )
+    report |= {"seconds": seconds, "measuring_seconds": time.perf_counter() - started - seconds}
+    return Result(result, report)
 
 
 def _in_users_form(model: nn.Module, job: Job, plan: Plan, pruned: nn.Module) -> nn.Module:
     """The pruned weights in a fresh cut of `model`, which has its device and types and has never been run."""
     verify(job.graph, plan.selection, plan[SliceChannels].apply(job.model), job.example)
-    result, lineage = (
-        with_weights_of(pruned, plan.apply(plain_copy(model), share_uncut=True)),
-        lineage_of(model),
-    )
+    result, lineage = plan.apply(plain_copy(model), share_uncut=True), lineage_of(model)
     set_lineage(result, Lineage(lineage.origin, [*lineage.plans, plan]))
-    return set_mode(result, training=False)
+    return set_mode(with_weights_of(pruned, result), training=False)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from secateur.api.callbacks import Callbacks
-from secateur.api.setup import Device, Ignored, graph_of, own_modes, read, solvers_copy, split, task_of
+from secateur.api.inputs import Inputs
+from secateur.api.setup import Device, Ignored, own_modes
 from secateur.api.vetting import vet
 from secateur.calibration import Calibration
 from secateur.errors import SecateurError
@@ -51,13 +51,10 @@ def sensitivity(
     """
     if samples < 1:
         raise SecateurError(f"samples must be at least 1, not {samples}")
-    method, original, training = L1(), solvers_copy(model, device), Training(steps=retrain_steps)
-    given = read(original, seed, data, val=val)
-    task = task_of(original, given, task, Callbacks(model, evaluate, loss, seed))
-    splits = split(given, task, [method], training, seed, least_val=1)
-    job = Job(
-        original, graph_of(original, splits.data.example(), ignore, model), task, splits, training, seed
-    )
+    inputs, training = Inputs(model, device, seed, data=data, val=val), Training(steps=retrain_steps)
+    method, original, task = L1(), inputs.original, inputs.task(task, evaluate, loss)
+    splits = inputs.split(task, [method], training, least_val=1, reports=False)
+    job = Job(original, inputs.trace(ignore), task, splits, training, seed)
     vet(job, [Auto()])
 
     def retrained(selection: Selection) -> nn.Module:

@@ -1,6 +1,6 @@
-"""From the user's arguments to a working copy, its task, its splits and its graph."""
+"""A call's own modes, its training settings, and a working copy of the model with its graph."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -8,16 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from secateur.api.callbacks import Callbacks
-from secateur.data import Batch, Samples, Splits, as_samples
+from secateur.data import Batch
 from secateur.errors import SecateurError, first_line
 from secateur.graph import Graph, Placement, named_tensors, plain_copy, set_mode, trace
-from secateur.graph.exploring import main_pass
 from secateur.graph.plain import unwrapped
 from secateur.methods import Method
 from secateur.precision import without_tf32
-from secateur.randomness import generators_restored, reseed
-from secateur.tasks import Task, infer_task
+from secateur.randomness import generators_restored
 from secateur.train import Training
 
 Device = str | torch.device | None
@@ -39,51 +36,6 @@ def final_training(method: Method, epochs: float | None, training: Training | No
     if epochs is None and training is not None:
         return training
     return replace(training or Training(), epochs=method.default_epochs if epochs is None else epochs)
-
-
-def read(model: nn.Module, seed: int, data: Any, **others: Any) -> dict[str, Samples]:
-    """The splits that were given, by name."""
-    reseed(seed)
-    given = {"data": data} | {name: source for name, source in others.items() if source is not None}
-    return {name: as_samples(source, model, name) for name, source in given.items()}
-
-
-def task_of(model: nn.Module, given: dict[str, Samples], task: Task | None, callbacks: Callbacks) -> Task:
-    if not isinstance(task, Task | None):
-        raise SecateurError(f"task must be an instance of a class in secateur.tasks, not {task!r:.60}")
-    examples = {name: samples.example() for name, samples in given.items()}
-    main_pass(model, Placement.of(model).move(examples["data"]))  # its errors name the line
-    inferred = infer_task(model, examples)
-    return callbacks.attached_to(task or inferred)
-
-
-def split(
-    given: dict[str, Samples],
-    task: Task,
-    methods: Sequence[Method],
-    training: Training,
-    seed: int,
-    *,
-    least_val: int = 0,
-    reports: bool = False,
-) -> Splits:
-    """Decisions need `least_val` labelled samples, or `evaluate`. A call that `reports` keeps some unseen."""
-    steers = any(method.needs_validation for method in methods)
-    splits = Splits(
-        **given,
-        least_val=0 if task.user_metric else max(least_val, steers),
-        most_spare=task.most_scored if reports else 0,
-        trains=training.has_steps or any(method.trains_early for method in methods),
-        seed=seed,
-    )
-    if training.has_steps and task.has_few(splits.train):
-        splits.hold_out_guard()
-    return splits
-
-
-def solvers_copy(model: nn.Module, device: Device) -> nn.Module:
-    working = working_copy(model, device)
-    return working.cpu() if next(working.parameters()).is_mps else working  # the solvers need float64
 
 
 def working_copy(model: nn.Module, device: Device) -> nn.Module:

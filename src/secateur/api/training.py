@@ -94,7 +94,7 @@ def train(
             options = origin.options | {"classes": images.class_count}
             origin = replace(origin, options=options, class_names=images.class_names)
         else:
-            model, origin = _with_head(model, origin, images, inputs, kept, names_are_sure=weights is None)
+            model, origin = _with_head(model, origin, images, inputs, kept, is_sure=weights is None)
     lineage, names = Lineage(origin, lineage_of(model).plans), origin.class_names
     classes = _outputs(model, inputs)
     if classes != max(2, origin.options.get("classes", classes)):
@@ -159,12 +159,7 @@ def _as_they_are(images: ImageSet, channels: int | None) -> Preprocessing:
 
 
 def _with_head(
-    model: nn.Module,
-    origin: Origin,
-    images: ImageSet,
-    inputs: Samples,
-    kept: np.ndarray,
-    names_are_sure: bool,
+    model: nn.Module, origin: Origin, images: ImageSet, inputs: Samples, kept: np.ndarray, is_sure: bool
 ) -> tuple[nn.Module, Origin]:
     def probe() -> tuple[np.ndarray, np.ndarray]:
         assert images.labels is not None
@@ -172,7 +167,7 @@ def _with_head(
         return images.labels[chosen], predict(model, inputs[chosen]).classes.numpy()
 
     outputs = 0 if origin.options.get("classes") == 0 else _outputs(model, inputs)
-    head = head_for(images, origin.class_names, outputs, probe, names_are_sure=names_are_sure)
+    head = head_for(images, origin.class_names, outputs, probe, names_are_sure=is_sure)
     if not np.array_equal(head.rows, np.arange(outputs)):
         lineage = lineage_of(model)
         model = with_rows(model, lineage, head.rows).to(next(model.parameters()).device)

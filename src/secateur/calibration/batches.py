@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from secateur import distributed
-from secateur.calibration.config import EngineConfig
+from secateur.calibration.config import DEFAULTS, EngineConfig
 from secateur.data import Batch, Samples
 from secateur.errors import SecateurError
 from secateur.graph import Consumer, ExecutionPath, Graph, Program, copy_of, set_mode
@@ -40,11 +40,10 @@ class RecordedBatch:
 
 class Calibration:
     def __init__(
-        self, model: nn.Module, graph: Graph, samples: Samples, config: EngineConfig | None = None
+        self, model: nn.Module, graph: Graph, samples: Samples, config: EngineConfig = DEFAULTS
     ) -> None:
         """`model` is float32, and `samples` are in random order."""
-        self.original, self.graph, self.samples = model, graph, samples
-        self.config = config or EngineConfig()
+        self.original, self.graph, self.samples, self.config = model, graph, samples, config
         self.model = for_replay(copy_of(model))
         self.device = next(model.parameters()).device
         self._unreached = dict(model.named_parameters()).keys() - graph.tensors.keys()

@@ -67,3 +67,6 @@ class EngineConfig(Settings):
     """The fall in held-out error that earns a second Newton step."""
     merge_damping: float = 0.01
     """Keeps a kept channel from taking on much for a consumer that hardly reads it."""
+
+
+DEFAULTS = EngineConfig()

@@ -14,15 +14,8 @@ from secateur import distributed
 from secateur.calibration import heap
 from secateur.calibration.batches import Calibration, RecordedBatch
 from secateur.calibration.gradients import DifferentiableRun, Tap, judged_values
-from secateur.calibration.products import mirrored
-from secateur.calibration.statistics import (
-    InputStats,
-    Statistics,
-    add_moment,
-    empty_statistics,
-    keyed_consumers,
-    require_finite,
-)
+from secateur.calibration.products import add_moment, mirrored, require_finite
+from secateur.calibration.statistics import InputStats, Statistics, empty_statistics, keyed_consumers
 from secateur.data import Samples
 from secateur.tasks import Task
 

@@ -6,6 +6,8 @@ unused on AMD processors, and takes twice as long there.
 
 import torch
 
+from secateur.errors import SecateurError
+
 _ROWS_IN_CACHE = 2048
 _COLUMNS = 256
 
@@ -53,3 +55,15 @@ def mirrored(lower: torch.Tensor) -> torch.Tensor:
 def _suits_onednn(a: torch.Tensor, b: torch.Tensor) -> bool:
     single = a.shape[:-2].numel() == 1 and a.numel() > 0 and b.numel() > 0
     return single and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def add_moment(total: torch.Tensor, rows: torch.Tensor, weight: float = 1) -> None:
+    if total.ndim == 2:
+        add_lower_gram(total, rows, weight)
+    else:
+        total += weight * rows.square().sum(0)
+
+
+def require_finite(*statistics: torch.Tensor) -> None:
+    if not all(x.isfinite().all() for x in statistics):
+        raise SecateurError("the model gives NaN or infinity on this data")

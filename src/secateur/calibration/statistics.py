@@ -12,9 +12,8 @@ import torch
 from secateur import distributed
 from secateur.calibration import heap
 from secateur.calibration.batches import Calibration
-from secateur.calibration.products import add_lower_gram, mirrored
+from secateur.calibration.products import add_moment, mirrored, require_finite
 from secateur.data import Samples
-from secateur.errors import SecateurError
 from secateur.graph import Consumer, ExecutionPath, Layer, Run, offsets
 
 
@@ -87,11 +86,6 @@ class InputStats:
 Statistics = dict[Hashable, InputStats]
 
 
-def require_finite(*statistics: torch.Tensor) -> None:
-    if not all(x.isfinite().all() for x in statistics):
-        raise SecateurError("the model gives NaN or infinity on this data")
-
-
 def empty_statistics(calibration: Calibration) -> Statistics:
     with_offset, statistics = offsets(calibration.graph), Statistics()
     for path in calibration.graph.paths:
@@ -127,10 +121,3 @@ def keyed_consumers(path: ExecutionPath) -> list[tuple[Hashable, Consumer, Layer
 def _repeats(units: np.ndarray) -> int:
     """How many times in a row every unit occurs."""
     return int(np.gcd.reduce([*np.flatnonzero(np.diff(units)) + 1, len(units)]))
-
-
-def add_moment(moment: torch.Tensor, rows: torch.Tensor, weight: float = 1) -> None:
-    if moment.ndim == 2:
-        add_lower_gram(moment, rows, weight)
-    else:
-        moment += weight * rows.square().sum(0)

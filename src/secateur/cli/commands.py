@@ -6,24 +6,9 @@ from typing import Annotated
 
 import typer
 
+from secateur.cli import flags
 from secateur.cli.declaring import app, command
-from secateur.cli.options import (
-    BudgetOptions,
-    BudgetsOptions,
-    DataOptions,
-    DataPath,
-    Force,
-    Ignore,
-    ModelOptions,
-    OptionalOutputOptions,
-    OutputOptions,
-    RoundTo,
-    Seed,
-    Settings,
-    TimingOptions,
-    TrainingOptions,
-    flag,
-)
+from secateur.cli.flags import flag
 
 
 def _print_version(asked: bool) -> None:
@@ -40,27 +25,27 @@ def secateur(
 
 
 @command("demo.run", "--out demo")
-def demo(output: OptionalOutputOptions) -> None:
+def demo(output: flags.OptionalOutput) -> None:
     """Train and prune a small network, with no download."""
 
 
 @command("pruning.prune", "timm:resnet18.a1_in1k --data images --keep-macs 75% --out pruned")
 def prune(
-    model: ModelOptions,
-    data: DataOptions,
-    budget: BudgetOptions,
-    output: OutputOptions,
-    training: TrainingOptions,
-    timing: TimingOptions,
+    model: flags.Model,
+    data: flags.Data,
+    budget: flags.Budget,
+    output: flags.Output,
+    training: flags.Training,
+    timing: flags.Timing,
     method: Annotated[
         str, flag("auto, adaptive, rank, cluster, slimming, similarity, l1 or fpgm.", "NAME")
     ] = "auto",
-    settings: Settings = None,
-    ignore: Ignore = None,
-    round_to: RoundTo = None,
+    settings: flags.Settings = None,
+    ignore: flags.Ignore = None,
+    round_to: flags.RoundTo = None,
     labels: Annotated[bool, flag("Use the images' labels, if they have any.")] = True,
     thumbnails: Annotated[bool, flag("Show up to eight of your images in the report.")] = False,
-    seed: Seed = 0,
+    seed: flags.Seed = 0,
 ) -> None:
     """Prune a model to one budget, and save it with a report.
 
@@ -70,7 +55,7 @@ def prune(
 
 
 @command("using.inspect", "timm:mobilenetv2_100.ra_in1k")
-def inspect(model: ModelOptions, ignore: Ignore = None) -> None:
+def inspect(model: flags.Model, ignore: flags.Ignore = None) -> None:
     """Show layers, groups, costs, and what is frozen and why."""
 
 
@@ -78,15 +63,15 @@ def inspect(model: ModelOptions, ignore: Ignore = None) -> None:
     "training.train", "cifar:vgg16 --width 0.25 --data cifar10 --epochs 30 --training batch_size=64 --out vgg"
 )
 def train(
-    model: ModelOptions,
-    data: DataOptions,
-    output: OutputOptions,
-    training: TrainingOptions,
+    model: flags.Model,
+    data: flags.Data,
+    output: flags.Output,
+    training: flags.Training,
     width: Annotated[float, flag("A multiplier on a cifar: model's widths.", "X")] = 1.0,
     channels: Annotated[int | None, flag("The input's channels: 1 or 3.", "N")] = None,
     pretrained: Annotated[bool, flag("Start from the published weights, if there are any.")] = True,
     hold_out: Annotated[int, flag("Keep N images out, the last of each class, to score on.", "N")] = 0,
-    seed: Seed = 0,
+    seed: flags.Seed = 0,
 ) -> None:
     """Train or fine-tune a classifier on your images.
 
@@ -97,8 +82,8 @@ def train(
 
 @command("using.evaluate", "pruned --data images")
 def eval_(
-    model: ModelOptions,
-    data: DataPath,
+    model: flags.Model,
+    data: flags.DataPath,
     split: Annotated[
         str | None, flag("train, val or test. The default is the last there is.", "NAME")
     ] = None,
@@ -108,7 +93,7 @@ def eval_(
 
 @command("using.predict", "pruned cat.jpg holiday/ --top 3")
 def predict(
-    model: ModelOptions,
+    model: flags.Model,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Image files or folders.")],
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Classes to show for each image.")] = 1,
 ) -> None:
@@ -117,13 +102,13 @@ def predict(
 
 @command("studies.sensitivity", "vgg --data cifar10 --out sensitivity")
 def sensitivity(
-    model: ModelOptions,
-    data: DataOptions,
-    output: OptionalOutputOptions,
+    model: flags.Model,
+    data: flags.Data,
+    output: flags.OptionalOutput,
     samples: Annotated[int, flag("The most validation images to score each cut on.", "N")] = 500,
     retrain_steps: Annotated[int, flag("Retrain each cut for N steps, in place of repair.", "N")] = 0,
-    ignore: Ignore = None,
-    seed: Seed = 0,
+    ignore: flags.Ignore = None,
+    seed: flags.Seed = 0,
 ) -> None:
     """Prune each layer alone, from 0 to 95%, and score it."""
 
@@ -132,26 +117,26 @@ def sensitivity(
     "studies.compare", "vgg --data cifar10 --methods auto,l1 --keep-macs 75%,50% --epochs 1 --out comparison"
 )
 def compare(
-    model: ModelOptions,
-    data: DataOptions,
-    budgets: BudgetsOptions,
-    output: OptionalOutputOptions,
-    training: TrainingOptions,
+    model: flags.Model,
+    data: flags.Data,
+    budgets: flags.Budgets,
+    output: flags.OptionalOutput,
+    training: flags.Training,
     methods: Annotated[str | None, flag("Separated by commas. The default is all.", "NAMES")] = None,
     settings: Annotated[
         list[str] | None, flag("A setting of one method. Repeatable.", "METHOD.NAME=VALUE", "--set")
     ] = None,
-    ignore: Ignore = None,
-    round_to: RoundTo = None,
-    seed: Seed = 0,
+    ignore: flags.Ignore = None,
+    round_to: flags.RoundTo = None,
+    seed: flags.Seed = 0,
 ) -> None:
     """Try several methods and budgets, with equal training."""
 
 
 @command("using.export", "pruned --out model.onnx")
 def export(
-    model: ModelOptions,
+    model: flags.Model,
     out: Annotated[Path, flag("The file to write: .onnx or .pt2.", "FILE")],
-    force: Force = False,
+    force: flags.Force = False,
 ) -> None:
     """Write a checked ONNX or torch.export file."""

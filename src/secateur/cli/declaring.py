@@ -9,7 +9,7 @@ from typing import Any
 
 import typer
 
-from secateur.cli.options import Json
+from secateur.cli import flags
 
 Command = Callable[..., Any]
 
@@ -31,13 +31,13 @@ def command(work: str, example: str) -> Callable[[Command], Command]:
         own = inspect.signature(function).parameters
         groups: dict[str, Any] = {name: x.annotation for name, x in own.items() if is_dataclass(x.annotation)}
 
-        def invoke(context: typer.Context, as_json: bool, **flags: Any) -> int:
+        def invoke(context: typer.Context, as_json: bool, **values: Any) -> int:
             from secateur.cli.session import Invocation, run
 
-            given = {name: group(*(flags[x.name] for x in fields(group))) for name, group in groups.items()}
-            given |= {name: flags[name] for name in own.keys() - groups.keys() if flags[name] is not None}
+            given = {name: group(*(values[x.name] for x in fields(group))) for name, group in groups.items()}
+            given |= {name: values[name] for name in own.keys() - groups.keys() if values[name] is not None}
             does = resolve_name("secateur.cli.{}:{}".format(*work.split(".")))
-            return run(partial(does, **given), Invocation(context.obj, flags.get("device")), as_json)
+            return run(partial(does, **given), Invocation(context.obj, values.get("device")), as_json)
 
         expanded = [
             flag
@@ -47,7 +47,7 @@ def command(work: str, example: str) -> Callable[[Command], Command]:
         keyword = inspect.Parameter.KEYWORD_ONLY
         extras = [
             inspect.Parameter("context", keyword, annotation=typer.Context),
-            inspect.Parameter("as_json", keyword, default=False, annotation=Json),
+            inspect.Parameter("as_json", keyword, default=False, annotation=flags.Json),
         ]
         parameters = [flag.replace(kind=keyword) for flag in expanded] + extras
         invoke.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

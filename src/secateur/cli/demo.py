@@ -8,7 +8,7 @@ from sklearn.datasets import load_digits
 import secateur
 from secateur import storage
 from secateur.api.training import train
-from secateur.cli.options import OptionalOutputOptions
+from secateur.cli import flags
 from secateur.cli.session import Answer, saved_in, signed
 from secateur.data.images import ImageDataset, Preprocessing, from_arrays
 from secateur.train import Training
@@ -17,7 +17,7 @@ _HELD_OUT = 500
 _PREPROCESSING = Preprocessing((16, 16), mean=(0.3,), std=(0.35,))
 
 
-def run(output: OptionalOutputOptions) -> Answer:
+def run(output: flags.OptionalOutput) -> Answer:
     if output.out is not None:
         storage.check_writable(output.out, output.force)
     digits = load_digits()

@@ -14,7 +14,7 @@ from secateur import storage
 from secateur.api.models import build
 from secateur.api.setup import working_copy
 from secateur.backends import OnnxModel
-from secateur.cli.options import ModelOptions
+from secateur.cli import flags
 from secateur.data import Batch, as_samples
 from secateur.data.images import ImageDataset, ImageSet, Preprocessing
 from secateur.data.images.class_order import PROBED, better_order, is_borne_out
@@ -119,7 +119,7 @@ class LoadedModel:
         return self.model
 
 
-def load_model(options: ModelOptions) -> LoadedModel:
+def load_model(options: flags.Model) -> LoadedModel:
     if options.name.lower().endswith(".onnx"):
         _refuse_weights(options)
         onnx = OnnxModel(options.name)
@@ -130,7 +130,7 @@ def load_model(options: ModelOptions) -> LoadedModel:
 
 
 def _loaded(
-    model: Any, options: ModelOptions, own: Preprocessing | None, class_names: list[str] | None, channels: int
+    model: Any, options: flags.Model, own: Preprocessing | None, class_names: list[str] | None, channels: int
 ) -> LoadedModel:
     """With the flags laid over the model's own preprocessing."""
     changes = preprocessing_flags(options, own.channels if own else channels)
@@ -144,11 +144,11 @@ def _loaded(
     return LoadedModel(model, options.name, preprocessing, class_names, changes.keys() >= {"mean", "std"})
 
 
-def is_saved(options: ModelOptions) -> bool:
+def is_saved(options: flags.Model) -> bool:
     return finished(options.name).is_dir() or ":" not in options.name
 
 
-def open_module(options: ModelOptions) -> nn.Module:
+def open_module(options: flags.Model) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # a factory's random weights must not differ between processes
         if is_saved(options):
@@ -158,7 +158,7 @@ def open_module(options: ModelOptions) -> nn.Module:
         return build(options.name, weights=options.weights)
 
 
-def _saved(options: ModelOptions) -> nn.Module:
+def _saved(options: flags.Model) -> nn.Module:
     folder = finished(options.name)
     if not folder.is_dir():
         hint = "; give a file of weights with --weights" * folder.is_file()
@@ -185,12 +185,12 @@ def _saved(options: ModelOptions) -> nn.Module:
     return model
 
 
-def _refuse_weights(options: ModelOptions) -> None:
+def _refuse_weights(options: flags.Model) -> None:
     if options.weights is not None:
         raise SecateurError(f"{options.name}: has its own weights, so --weights does not apply")
 
 
-def preprocessing_flags(options: ModelOptions, channels: int) -> dict[str, Any]:
+def preprocessing_flags(options: flags.Model, channels: int) -> dict[str, Any]:
     changes = {
         "size": _numbers("size", options.size, int, 2),
         "mean": _numbers("mean", options.mean, float, channels),

@@ -9,15 +9,8 @@ import secateur
 from secateur import storage
 from secateur.backends import Runtime
 from secateur.budget import one_budget
+from secateur.cli import flags
 from secateur.cli.loading import load_model
-from secateur.cli.options import (
-    BudgetOptions,
-    DataOptions,
-    ModelOptions,
-    OutputOptions,
-    TimingOptions,
-    TrainingOptions,
-)
 from secateur.cli.session import Answer, saved_in, signed
 from secateur.cli.settings import configured, training_of
 from secateur.cli.splits import datasets_for, open_data, samples_of
@@ -28,12 +21,12 @@ _MOST_CHECKED = 10_000  # calibration reads only the start of the shuffled data
 
 
 def prune(
-    model: ModelOptions,
-    data: DataOptions,
-    budget: BudgetOptions,
-    output: OutputOptions,
-    training: TrainingOptions,
-    timing: TimingOptions,
+    model: flags.Model,
+    data: flags.Data,
+    budget: flags.Budget,
+    output: flags.Output,
+    training: flags.Training,
+    timing: flags.Timing,
     labels: bool,
     **options: Any,
 ) -> Answer:
@@ -63,9 +56,9 @@ def prune(
     return Answer(result.report, saved_in(output.out, result.tables()))
 
 
-def _runtime(timing: TimingOptions, model: nn.Module) -> Runtime | None:
+def _runtime(timing: flags.Timing, model: nn.Module) -> Runtime | None:
     """None leaves the library free to time in PyTorch what ONNX cannot express."""
-    if timing == TimingOptions():
+    if timing == flags.Timing():
         return None
     runtime = Runtime(timing.runtime or Runtime.name, batch_size=timing.batch_size, threads=timing.threads)
     return runtime if runtime.backend.cpu_only else replace(runtime, device=Placement.of(model).device)

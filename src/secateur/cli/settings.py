@@ -6,22 +6,13 @@ from dataclasses import fields, replace
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from secateur.cli.options import TrainingOptions
+from secateur.cli import flags
 from secateur.errors import SecateurError
 from secateur.train import Training
 
 T = TypeVar("T")
 
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def configured(defaults: T, assignments: Iterable[str] | None, owner: str) -> T:
@@ -45,7 +36,7 @@ def configured(defaults: T, assignments: Iterable[str] | None, owner: str) -> T:
     return replace(defaults, **changes)  # type: ignore[type-var]
 
 
-def training_of(options: TrainingOptions, default_epochs: float) -> Training:
+def training_of(options: flags.Training, default_epochs: float) -> Training:
     epochs = default_epochs if options.epochs is None else options.epochs
     return configured(Training(epochs=epochs), options.training, "training")
 

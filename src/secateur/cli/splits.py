@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
+from secateur.cli import flags
 from secateur.cli.loading import LoadedModel
-from secateur.cli.options import DataOptions
 from secateur.data import Samples, as_samples
 from secateur.data.images import ImageDataset, ImageSet, open_splits
 from secateur.errors import SecateurError
@@ -17,7 +17,7 @@ from secateur.tasks.classification.predictions import evaluate
 log = logging.getLogger(__name__)
 
 
-def open_data(options: DataOptions) -> dict[str, ImageSet]:
+def open_data(options: flags.Data) -> dict[str, ImageSet]:
     """Under "data", and "val" and "test" where there are any."""
     splits = open_splits(options.data)
     first = next((name for name in ("train", "all", "val") if name in splits), None)

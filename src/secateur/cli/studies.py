@@ -7,14 +7,8 @@ from typing import Any
 import secateur
 from secateur import storage
 from secateur.budget import parse_budget
+from secateur.cli import flags
 from secateur.cli.loading import LoadedModel, load_model
-from secateur.cli.options import (
-    BudgetsOptions,
-    DataOptions,
-    ModelOptions,
-    OptionalOutputOptions,
-    TrainingOptions,
-)
 from secateur.cli.session import Answer, saved_in, signed
 from secateur.cli.settings import configured, training_of
 from secateur.cli.splits import datasets_for, open_data
@@ -26,9 +20,7 @@ from secateur.report.summary import provenance
 from secateur.wording import without_folders
 
 
-def sensitivity(
-    model: ModelOptions, data: DataOptions, output: OptionalOutputOptions, **options: Any
-) -> Answer:
+def sensitivity(model: flags.Model, data: flags.Data, output: flags.OptionalOutput, **options: Any) -> Answer:
     loaded, splits = _open(model, data, output)
     splits.pop("test", None)  # people decide by these curves
     needs_labels = "val" not in splits or options["retrain_steps"] > 0
@@ -39,11 +31,11 @@ def sensitivity(
 
 
 def compare(
-    model: ModelOptions,
-    data: DataOptions,
-    budgets: BudgetsOptions,
-    output: OptionalOutputOptions,
-    training: TrainingOptions,
+    model: flags.Model,
+    data: flags.Data,
+    budgets: flags.Budgets,
+    output: flags.OptionalOutput,
+    training: flags.Training,
     **options: Any,
 ) -> Answer:
     methods = _methods(options.get("methods"), options.pop("settings", []))
@@ -57,7 +49,7 @@ def compare(
 
 
 def _open(
-    model: ModelOptions, data: DataOptions, output: OptionalOutputOptions
+    model: flags.Model, data: flags.Data, output: flags.OptionalOutput
 ) -> tuple[LoadedModel, dict[str, ImageSet]]:
     if output.out is not None:
         storage.check_writable(output.out, output.force)
@@ -67,11 +59,7 @@ def _open(
 
 
 def _published(
-    found: dict[str, Any],
-    loaded: LoadedModel,
-    output: OptionalOutputOptions,
-    page: Callable[..., str],
-    seed: int,
+    found: dict, loaded: LoadedModel, output: flags.OptionalOutput, page: Callable, seed: int
 ) -> dict[str, Any]:
     report = signed({"model": without_folders(loaded.name), **found, **provenance(loaded.module(), seed)})
     if output.out is not None:
@@ -79,7 +67,7 @@ def _published(
     return report
 
 
-def _budgets(options: BudgetsOptions) -> dict[str, Any]:
+def _budgets(options: flags.Budgets) -> dict[str, Any]:
     given = [(kind, text.split(",")) for kind, text in asdict(options).items() if text is not None]
     if len(given) != 1:
         raise SecateurError("give exactly one of --keep-macs, --keep-params and --keep-channels")

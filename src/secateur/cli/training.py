@@ -4,8 +4,8 @@ from typing import Any
 
 from secateur import storage
 from secateur.api import training as api
+from secateur.cli import flags
 from secateur.cli.loading import preprocessing_flags
-from secateur.cli.options import DataOptions, ModelOptions, OutputOptions, TrainingOptions
 from secateur.cli.session import Answer, saved_in, signed
 from secateur.cli.settings import training_of
 from secateur.cli.splits import open_data
@@ -15,7 +15,7 @@ from secateur.report.summary import provenance
 
 
 def train(
-    model: ModelOptions, data: DataOptions, output: OutputOptions, training: TrainingOptions, **options: Any
+    model: flags.Model, data: flags.Data, output: flags.Output, training: flags.Training, **options: Any
 ) -> Answer:
     if model.factory is not None:
         raise SecateurError("train takes no --factory; to train as you prune, use `secateur prune --epochs`")

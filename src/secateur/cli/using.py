@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import secateur
+from secateur.cli import flags
 from secateur.cli.loading import load_model
-from secateur.cli.options import ModelOptions
 from secateur.cli.session import Answer
 from secateur.cli.splits import samples_of, split_of
 from secateur.data.images import open_files
@@ -16,13 +16,13 @@ from secateur.tasks.classification import predictions
 from secateur.tasks.classification.mistakes import class_name
 
 
-def inspect(model: ModelOptions, ignore: Sequence[str] = ()) -> Answer:
+def inspect(model: flags.Model, ignore: Sequence[str] = ()) -> Answer:
     loaded = load_model(model)
     found = secateur.inspect(loaded.module(), loaded.example, ignore=ignore, device=model.device)
     return Answer(found.report, found.tables())
 
 
-def evaluate(model: ModelOptions, data: Path, split: str | None = None) -> Answer:
+def evaluate(model: flags.Model, data: Path, split: str | None = None) -> Answer:
     images = split_of(data, split) if split else split_of(data, "test", "val", "all", "train")
     if images.labels is None:
         raise SecateurError(f"{images.source}: has no labels to score against; use `secateur predict`")
@@ -45,7 +45,7 @@ def evaluate(model: ModelOptions, data: Path, split: str | None = None) -> Answe
     return Answer(report, [facts_table(model.name, facts)])
 
 
-def predict(model: ModelOptions, images: list[Path], top: int) -> Answer:
+def predict(model: flags.Model, images: list[Path], top: int) -> Answer:
     files, loaded = open_files(images), load_model(model)
     loaded.require_classifier()
     files.check()
@@ -67,7 +67,7 @@ def predict(model: ModelOptions, images: list[Path], top: int) -> Answer:
     return Answer(report, [Table(model.name, ["Image", "Class", "Probability"], rows)])
 
 
-def export(model: ModelOptions, out: Path, force: bool) -> Answer:
+def export(model: flags.Model, out: Path, force: bool) -> Answer:
     loaded = load_model(model)
     difference = secateur.export(loaded.module(), loaded.example, out, force=force)
     facts = {"Written": str(out), "Difference from PyTorch": f"{difference:.1e} of the largest output"}

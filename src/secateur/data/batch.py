@@ -54,11 +54,12 @@ class Batch:
         return list(zip(*(x for x in self.inputs if x.shape[:1] == (size,)), strict=True))
 
     def to(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Batch":
-        """On `device`, with the floating-point inputs as `dtype`."""
-        moved = self.map_inputs(lambda x: x.to(device, dtype if x.is_floating_point() else None))
-        return Batch(
-            moved.args, moved.kwargs, tree_map_only(torch.Tensor, lambda x: x.to(device), self.target)
-        )
+        """On `device`, with the floating-point tensors as `dtype`."""
+
+        def moved(x: torch.Tensor) -> torch.Tensor:
+            return x.to(device, dtype if x.is_floating_point() else None, non_blocking=device.type == "cuda")
+
+        return Batch(*tree_map_only(torch.Tensor, moved, (self.args, self.kwargs, self.target)))
 
 
 def tensors_in(value: Any, _within: tuple[int, ...] = ()) -> list[torch.Tensor]:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_map_only
 
 from secateur.data import Batch
 from secateur.errors import SecateurError, first_line
@@ -49,11 +48,7 @@ class Placement:
         return faster
 
     def move(self, batch: Batch) -> Batch:
-        def moved(x: torch.Tensor) -> torch.Tensor:
-            dtype = self.dtype if x.is_floating_point() else None
-            return x.to(self.device, dtype, non_blocking=self.device.type == "cuda")
-
-        return Batch(*tree_map_only(torch.Tensor, moved, (batch.args, batch.kwargs, batch.target)))
+        return batch.to(self.device, self.dtype)
 
     def lay_out(self, batch: Batch) -> Batch:
         layout = torch.channels_last if self.channels_last else torch.contiguous_format

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from secateur import distributed
-from secateur.calibration import Curvature, EngineConfig
+from secateur.calibration import DEFAULTS, Curvature, EngineConfig
 from secateur.errors import SecateurError
 from secateur.graph import Graph, Group
 from secateur.importance.filters import filters, l1_norms
@@ -62,14 +62,14 @@ class Importance(ABC):
         model: nn.Module,
         graph: Graph,
         curvatures: Sequence[Curvature] = (),
-        config: EngineConfig | None = None,
+        config: EngineConfig = DEFAULTS,
     ) -> dict[Group, np.ndarray]:
         consumers: dict[Group, list[Curvature]] = {group: [] for group in graph.groups}
         for curvature in curvatures:
             for group in graph.groups_on(curvature.stats.units):
                 consumers[group].append(curvature)
         return {
-            group: self._checked(Channels(model, graph, group, consumers[group], config or EngineConfig()))
+            group: self._checked(Channels(model, graph, group, consumers[group], config))
             for group in track(graph.groups, "Ordering channels")
         }
 

@@ -16,19 +16,16 @@ import torch
 from secateur import distributed
 from secateur.calibration import Calibration, Curvature, InputStats, Statistics
 from secateur.calibration.curvature import back_propagate
-from secateur.calibration.products import product
-from secateur.calibration.statistics import require_finite
+from secateur.calibration.products import product, require_finite
 from secateur.data import Samples
 from secateur.graph import Graph, Group
 from secateur.tasks import Task
 
+AllTerms = dict[InputStats, "Terms"]
+
 
 def damage_curves(
-    calibration: Calibration,
-    task: Task,
-    samples: Samples,
-    statistics: Statistics,
-    terms: dict[InputStats, "Terms"],
+    calibration: Calibration, task: Task, samples: Samples, statistics: Statistics, terms: AllTerms
 ) -> list[np.ndarray]:
     """For each group, the squared relative change of the output after 0, 1, 2... removals.
 
@@ -47,9 +44,7 @@ def damage_curves(
     return [np.append(0, mean[group.units]) for group in graph.groups]
 
 
-def uncorrelated_terms(
-    graph: Graph, curvatures: list[Curvature], orders: list[np.ndarray]
-) -> dict[InputStats, "Terms"]:
+def uncorrelated_terms(graph: Graph, curvatures: list[Curvature], orders: list[np.ndarray]) -> AllTerms:
     turn = np.zeros(len(graph.owners), int)
     for group, order in zip(graph.groups, orders, strict=True):
         turn[group.units[order]] = group.units
@@ -94,11 +89,7 @@ class Terms:
 
 
 def _add_change(
-    change: torch.Tensor,
-    terms: dict[InputStats, Terms],
-    stats: InputStats,
-    values: torch.Tensor,
-    gradient: torch.Tensor,
+    change: torch.Tensor, terms: AllTerms, stats: InputStats, values: torch.Tensor, gradient: torch.Tensor
 ) -> None:
     own, x, g = terms[stats], stats.table(values), stats.table(gradient)
     if own.analysis is not None and own.synthesis is not None:

@@ -13,7 +13,7 @@ from secateur.graph import Group
 from secateur.importance import L1Norm
 from secateur.methods.greedy import GreedySearch, Progress
 from secateur.methods.job import Job
-from secateur.methods.recipe import Recipe, uniform_preview
+from secateur.methods.recipe import Recipe
 from secateur.transforms import Plan
 
 log = logging.getLogger(__name__)
@@ -34,6 +34,7 @@ class Adaptive(Recipe):
     """Cut each layer step by step, for as long as a step costs almost no accuracy."""
 
     default_epochs: ClassVar[float] = 5
+    slow_to_allocate: ClassVar[bool] = True
     needs_validation: ClassVar[bool] = True
 
     step: float = 0.1
@@ -80,9 +81,6 @@ class Adaptive(Recipe):
         return _Scores(
             {g: (x - x.min()) / max(np.ptp(x), 1e-30) for g, x in norms.items()}, self._caveat(job)
         )
-
-    def preview(self, job: Job, scores: _Scores, target: Target) -> Plan:
-        return uniform_preview(job, target)
 
     def allocate(self, job: Job, scores: _Scores, target: Target) -> Plan:
         options, limit = self._options(target, scores.importance)

@@ -8,7 +8,7 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import ParetoFront, Target
-from secateur.calibration import Calibration, EngineConfig, Statistics, collect_curvature
+from secateur.calibration import DEFAULTS, Calibration, EngineConfig, Statistics, collect_curvature
 from secateur.data.splits import CALIBRATION_SAMPLES
 from secateur.graph import Group
 from secateur.importance import Importance, OptimalBrainSurgeon
@@ -39,7 +39,7 @@ class Auto(Method, Settings):
     samples: int = CALIBRATION_SAMPLES
     """The most calibration samples to use."""
     importance: Importance = field(default_factory=OptimalBrainSurgeon)
-    config: EngineConfig = field(default_factory=EngineConfig)
+    config: EngineConfig = DEFAULTS
 
     def __post_init__(self) -> None:
         self.require("samples", self.samples >= 1, "at least 1")

@@ -32,6 +32,8 @@ class Method(ABC):
     default_epochs: ClassVar[float] = 0
     needs_validation: ClassVar[bool] = False
     removes_blocks: ClassVar[bool] = False
+    slow_to_allocate: ClassVar[bool] = False
+    """A search for speed then times even cuts first, and asks for a plan only near the end."""
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__.lower())
@@ -60,10 +62,6 @@ class Method(ABC):
     @abstractmethod
     def allocate(self, job: Job, scores: Any, target: Target) -> Plan:
         """A search may ask for several targets."""
-
-    def preview(self, job: Job, scores: Any, target: Target) -> Plan:
-        """A plan of about that shape, only to be timed. It saves a method that is slow to allocate."""
-        return self.allocate(job, scores, target)
 
     def recover(self, job: Job, scores: Any, plan: Plan) -> tuple[nn.Module, Notes]:
         """The finished model."""

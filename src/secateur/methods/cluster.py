@@ -8,7 +8,7 @@ from secateur.allocate import Target, uniformly
 from secateur.importance.clustering import strongest_of_each_kind
 from secateur.importance.filters import filters
 from secateur.methods.job import Job
-from secateur.methods.recipe import PartialCut, Recipe, uniform_preview
+from secateur.methods.recipe import PartialCut, Recipe
 from secateur.progress import track
 from secateur.transforms import Plan
 
@@ -20,6 +20,7 @@ class Cluster(Recipe):
     """From the middle layer outwards, cluster the filters, keep each cluster's strongest, and train."""
 
     default_epochs: ClassVar[float] = 5
+    slow_to_allocate: ClassVar[bool] = True
 
     layer_steps: int | None = None
     """Training steps after each layer. By default 0 with `repair`, else 50."""
@@ -29,9 +30,6 @@ class Cluster(Recipe):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require("learning_rate", self.learning_rate > 0, "positive")
-
-    def preview(self, job: Job, scores: None, target: Target) -> Plan:
-        return uniform_preview(job, target)
 
     def allocate(self, job: Job, scores: None, target: Target) -> Plan:
         steps = (0 if self.repair else _LAYER_STEPS) if self.layer_steps is None else self.layer_steps

@@ -7,8 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from secateur.allocate import Target, uniformly
-from secateur.calibration import Calibration, EngineConfig
+from secateur.calibration import DEFAULTS, Calibration
 from secateur.graph import Graph, Selection, with_weights_of
 from secateur.methods.base import Method, train
 from secateur.methods.job import Job
@@ -73,7 +72,7 @@ class Recipe(Method, Settings):
         if self.repair and refits:
             refit(Calibration(cut.model, graph, samples), Plan.keeping(graph, selection), model)
         elif self.repair:
-            few = samples[: EngineConfig.compensation_samples]
+            few = samples[: DEFAULTS.compensation_samples]
             model = Compensator(Calibration(cut.model, graph, few))(selection)
         kept = [old[selection.get(g, slice(None))] for g, old in zip(graph.groups, cut.kept, strict=True)]
         return PartialCut(model, graph.after(selection), kept)
@@ -87,7 +86,3 @@ class Recipe(Method, Settings):
 
 def is_supervised(job: Job) -> bool:
     return job.task.loss(job.model, job.example) is not None
-
-
-def uniform_preview(job: Job, target: Target) -> Plan:
-    return Plan.keeping(job.graph, job.graph.best({g: g.units for g in job.graph.groups}, uniformly(target)))

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import Target, by_priority
-from secateur.calibration import Calibration, EngineConfig
+from secateur.calibration import DEFAULTS, Calibration
 from secateur.graph import Graph, Group, with_weights_of
 from secateur.importance.filters import l1_norms
 from secateur.methods.base import Notes
@@ -50,7 +50,7 @@ class Slimming(SparseRecipe):
         if self.repair:  # from the original, since the penalty has also shrunk the channels that stay
             super().reconstruct(job, scores, plan, model)
         else:
-            samples = job.splits.calibration[: EngineConfig.compensation_samples]
+            samples = job.splits.calibration[: DEFAULTS.compensation_samples]
             with_weights_of(keep_means(Calibration(scores.model, job.graph, samples), plan.selection), model)
 
     def fine_tune(self, job: Job, plan: Plan, model: nn.Module) -> Notes:

@@ -8,6 +8,7 @@ gets through. A step counts only if it also helps on held-out images.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -16,6 +17,7 @@ from secateur.calibration import EngineConfig
 from secateur.calibration.products import gram, moment, product
 
 Activation = Callable[[torch.Tensor], torch.Tensor]
+_Pair = tuple[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class _Problem:
         rows, centred = self.rows, product(self.rows.x, weights)
         result = rows.base.addcmul_(centred, rows.slope).add_(self.mean @ weights * rows.slope)
         start = self._judged(weights, torch.zeros_like(rows.slope), result)
-        return _better(start, self._stepped(start, self.error(start), weights, centred, 0, 0, most=1))
+        return _better(start, self._stepped(start, self.error(start), (weights, centred), (0, 0), most=1))
 
     def solver(self, ridge: float) -> "_Solver":
         """The fewer the rows for each unknown, the more the old weights are trusted."""
@@ -124,30 +126,15 @@ class _Problem:
         return distributed.total(moment(self.x, error).contiguous())
 
     def along(
-        self,
-        fit: _Fit,
-        error: torch.Tensor,
-        direction: torch.Tensor,
-        ridge: torch.Tensor,
-        penalty: torch.Tensor | float = 0,
+        self, fit: _Fit, error: torch.Tensor, direction: torch.Tensor, ridge: torch.Tensor, penalty: Any = 0
     ) -> _Fit:
-        ridge_curvature = ridge * self.active_share * direction.square().sum(1, keepdim=True)
-        ridge_slope = (penalty * direction).sum(1, keepdim=True)
-        return self._stepped(
-            fit, error, direction, product(self.rows.x, direction), ridge_curvature, ridge_slope
-        )
+        curvature = ridge * self.active_share * direction.square().sum(1, keepdim=True)
+        ridge_terms = curvature, (penalty * direction).sum(1, keepdim=True)
+        return self._stepped(fit, error, (direction, product(self.rows.x, direction)), ridge_terms, torch.inf)
 
-    def _stepped(
-        self,
-        fit: _Fit,
-        error: torch.Tensor,
-        direction: torch.Tensor,
-        move: torch.Tensor,
-        ridge_curvature: torch.Tensor | float,
-        ridge_slope: torch.Tensor | float,
-        most: float = torch.inf,
-    ) -> _Fit:
-        """One Newton step for each output, in two unknowns: how far to go along `direction`, and a shift."""
+    def _stepped(self, fit: _Fit, error: torch.Tensor, line: _Pair, ridge_terms: _Pair, most: float) -> _Fit:
+        """One Newton step for each output, in two unknowns: how far to go along a line, and a shift."""
+        (direction, move), (ridge_curvature, ridge_slope) = line, ridge_terms
         fitted = move[:, : self.rows.fitted]
         active = (self.active | (fit.result[:, : self.rows.fitted] > self.floor)).to(move.dtype)
         count, total_error = self._sum(active).clamp(min=1), self._sum(error) * self.intercept

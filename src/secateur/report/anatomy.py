@@ -4,7 +4,6 @@ import math
 import time
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -74,10 +73,6 @@ def layers(graph: Graph, model: nn.Module) -> list[dict[str, Any]]:
         }
         for layer in graph.layers
     ]
-
-
-def frozen(graph: Graph) -> list[dict[str, Any]]:
-    return [asdict(part) for part in graph.frozen]
 
 
 def stages(graph: Graph) -> list[str]:

@@ -43,13 +43,7 @@ def comparison(report: Report) -> Table:
         return [percent(row["accuracy"], report["samples"]), *costs]
 
     rows = [
-        [
-            row["method"],
-            _budget(row),
-            *figures(row),
-            f"{row['search_images']:,}",
-            rounded(row["seconds"]),
-        ]
+        [row["method"], _budget(row), *figures(row), f"{row['search_images']:,}", rounded(row["seconds"])]
         for row in report["rows"]
     ]
     notes = [

@@ -35,7 +35,7 @@ def summarise(
         "layers": _widths(graph, plan),
         "removed_blocks": list(plan[RemoveBlocks].names),
         "stages": _stages(job, pruned, paths, timing.runtime),
-        "frozen": anatomy.frozen(graph),
+        "frozen": list(map(asdict, graph.frozen)),
         "training": asdict(job.training) if job.training.has_steps else None,
         "preprocessing": origin and origin.to_json()["preprocessing"],
         **provenance(job.model, job.seed),

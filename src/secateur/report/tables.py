@@ -10,11 +10,7 @@ from secateur.wording import change, count, rounded, size
 
 Report = Mapping[str, Any]
 
-SOURCES = {
-    "test": "test samples",
-    "val": "validation samples",
-    "spare": "samples held out of the data",
-}
+SOURCES = {"test": "test samples", "val": "validation samples", "spare": "samples held out of the data"}
 _COSTS = (
     ("MACs", "macs", count),
     ("Parameters", "parameters", count),

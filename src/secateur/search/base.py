@@ -26,8 +26,6 @@ class Choice:
 
 @dataclass(eq=False)
 class Search(ABC):
-    """A budget that cannot be met is refused as the search is made, before the method's long work."""
-
     job: Job
     method: Method
     budget: Budget
@@ -35,7 +33,8 @@ class Search(ABC):
     stopwatch: Stopwatch
 
     @abstractmethod
-    def __post_init__(self) -> None: ...
+    def __post_init__(self) -> None:
+        """Refuse a budget that cannot be met, before the method's long work."""
 
     @abstractmethod
     def choose(self, scores: Any) -> Choice: ...

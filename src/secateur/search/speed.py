@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from secateur.allocate import Target
+from secateur.allocate import Target, uniformly
 from secateur.allocate.latency import LatencyModel, latency_model
 from secateur.backends import Latency, Timing
 from secateur.errors import BudgetError
 from secateur.progress import track
 from secateur.search.base import Choice, Search
-from secateur.transforms import Plan, RemoveBlocks, find_blocks
+from secateur.transforms import Plan, RemoveBlocks, Transform, find_blocks
 
 _MARGIN = 1.015
 """Previews aim this far past the ratio, so that noise seldom sends the final plan back."""
@@ -74,7 +74,10 @@ class SpeedSearch(Search):
         timed: dict[Hashable, float] = {}
 
         def speedup_at(limit: float) -> float:
-            plan = self.method.preview(self.job, scores, replace(self._target, limit=limit))
+            target, is_slow = replace(self._target, limit=limit), self.method.slow_to_allocate
+            plan = (
+                self._shaped(uniformly(target)) if is_slow else self.method.allocate(self.job, scores, target)
+            )
             model = plan.apply(self.job.model, share_uncut=True)
             if (shapes := tuple((name, x.shape) for name, x in model.named_parameters())) not in timed:
                 timed[shapes] = self.stopwatch(model, _PREVIEW_SECONDS).after.speedup
@@ -84,15 +87,19 @@ class SpeedSearch(Search):
 
     def _rounding(self, target: Target, multiples: list[int]) -> tuple[int, float]:
         """The first of `multiples` whose smallest model is fast enough, and that model's speed-up."""
-        graph, most, blocks = target.graph, 1.0, RemoveBlocks([block.name for block in target.blocks])
+        most, blocks = 1.0, RemoveBlocks([block.name for block in target.blocks])
         for multiple in multiples:
-            selection = graph.best(
-                {g: g.units for g in graph.groups}, replace(target, round_to=multiple).narrowest
-            )
-            smallest = Plan.keeping(graph, selection, blocks).apply(self.job.model, share_uncut=True)
+            plan = self._shaped(replace(target, round_to=multiple).narrowest, blocks)
+            smallest = plan.apply(self.job.model, share_uncut=True)
             if (most := max(most, self.stopwatch(smallest).after.speedup)) >= self.budget.amount * _MARGIN:
                 return multiple, most
         raise self._out_of_reach(most / _MARGIN)
+
+    def _shaped(self, widths: np.ndarray, *others: Transform) -> Plan:
+        graph = self.job.graph
+        return Plan.keeping(
+            graph, graph.best({group: group.units for group in graph.groups}, widths), *others
+        )
 
     def _out_of_reach(self, most: float) -> BudgetError:
         return BudgetError(

@@ -5,14 +5,14 @@ import tempfile
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from secateur.data.images.decoding import MAX_PIXELS
-from secateur.data.images.imageset import ImageSet, Indices
+from secateur.data.images.imageset import ImageSet, Indices, Labels, Names
 from secateur.data.images.layout import split_mentioned, split_named
 from secateur.errors import SecateurError
 
@@ -25,13 +25,7 @@ _ROLES = {
 
 
 class ArrayImages(ImageSet):
-    def __init__(
-        self,
-        source: str,
-        pixels: np.ndarray,
-        labels: Sequence[int] | np.ndarray | None,
-        class_names: Sequence[str] | None,
-    ) -> None:
+    def __init__(self, source: str, pixels: np.ndarray, labels: Labels, class_names: Names) -> None:
         self._pixels = _channels_last(source, pixels)
         self._scale = _scale_to_bytes(source, pixels)
         super().__init__(source, labels, class_names)
@@ -57,11 +51,7 @@ class ArrayImages(ImageSet):
         yield from (image.tobytes() for image in self._pixels)
 
 
-def from_arrays(
-    pixels: np.ndarray,
-    labels: Sequence[int] | np.ndarray | None = None,
-    class_names: Sequence[str] | None = None,
-) -> ImageSet:
+def from_arrays(pixels: np.ndarray, labels: Labels = None, class_names: Names = None) -> ImageSet:
     """Images from an NHW, NHWC or NCHW array."""
     return ArrayImages("the array", pixels, labels, class_names)
 

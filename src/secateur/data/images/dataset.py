@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from secateur.data.images.imageset import ImageSet, Indices
+from secateur.data.images.imageset import ImageSet, Indices, Names
 from secateur.data.images.labels import match_labels
 from secateur.data.images.preprocessing import Preprocessing
 from secateur.progress import track
@@ -29,7 +29,7 @@ class ImageDataset(Dataset[Item]):
         self,
         images: ImageSet,
         preprocessing: Preprocessing,
-        class_names: Sequence[str] | None = None,
+        class_names: Names = None,
         outputs: int | None = None,
         *,
         labelled: bool = True,

@@ -1,11 +1,9 @@
 """Images that are files of their own: class folders, flat folders, lists."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-
-from secateur.data.images.imageset import EncodedImages, ImageSet, stamp
+from secateur.data.images.imageset import EncodedImages, ImageSet, Labels, Names, stamp
 from secateur.data.images.layout import entries, images_under, is_image, split_named, subfolders, unwrapped
 from secateur.errors import SecateurError
 
@@ -15,11 +13,7 @@ _NOT_CLASSES = ("images", "imgs", "data", "unknown", "unlabeled", "unlabelled", 
 
 class FileImages(EncodedImages):
     def __init__(
-        self,
-        source: str,
-        paths: Iterable[Path],
-        labels: Sequence[int] | np.ndarray | None = None,
-        class_names: Sequence[str] | None = None,
+        self, source: str, paths: Iterable[Path], labels: Labels = None, class_names: Names = None
     ) -> None:
         self._paths = [str(path) for path in paths]  # a fraction of the memory that Path objects take
         if not self._paths:

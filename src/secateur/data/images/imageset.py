@@ -15,17 +15,14 @@ from secateur.errors import SecateurError
 from secateur.progress import track
 
 Indices = Sequence[int] | np.ndarray | torch.Tensor
+Labels = Sequence[int] | Sequence[str] | np.ndarray | None
+Names = Sequence[str] | None
 
 
 class ImageSet(ABC):
     """Images in a fixed order. `labels` index `class_names`, or are bare class numbers if it is None."""
 
-    def __init__(
-        self,
-        source: str,
-        labels: Sequence[int] | Sequence[str] | np.ndarray | None = None,
-        class_names: Sequence[str] | None = None,
-    ) -> None:
+    def __init__(self, source: str, labels: Labels = None, class_names: Names = None) -> None:
         self.source = source
         self.class_names = None if class_names is None else list(class_names)
         self.labels = None if labels is None else self._numbered(np.asarray(labels))

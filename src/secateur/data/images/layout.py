@@ -8,15 +8,8 @@ from pathlib import Path
 
 from secateur.errors import SecateurError
 
-_SPLITS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
+_SPELLINGS = {"train": "train training", "val": "val valid validation", "test": "test testing"}
+_SPLITS = {name: split for split, names in _SPELLINGS.items() for name in names.split()}
 # HEIC and JPEG XL need Pillow plug-ins. They are listed so that they are reported, not passed over.
 _IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jpe|jfif|jp2|jxl|png|webp|avif|hei[cf]|bmp|gif|tiff?|p[bgnp]m)$", re.I)
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 from jobs import prepare
-
 from methods.nets import chain, labelled, same_weights, trained
+
 from secateur import Runtime, SecateurError, prune
 from secateur.backends import Stopwatch
 from secateur.budget import Budget

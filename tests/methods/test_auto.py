@@ -5,16 +5,20 @@ import pytest
 import torch
 from jobs import prepare, pruned_by
 from torch import nn
+from torch.utils.data import Subset
 
 import secateur
 from secateur.allocate import Target, cost
-from secateur.calibration import Calibration, collect_curvature, collect_statistics
+from secateur.calibration import Calibration, EngineConfig, collect_curvature, collect_statistics
+from secateur.data.images import ImageDataset, open_splits
 from secateur.graph import copy_of
+from secateur.importance import Importance
 from secateur.importance.damage import damage_curves, uncorrelated_terms
 from secateur.methods import Auto
 from secateur.reconstruct import refit
 from secateur.reconstruct.compensation import compensate, merge_channels
-from secateur.transforms import Plan, RemoveBlocks, find_blocks
+from secateur.storage import lineage_of
+from secateur.transforms import Plan, RemoveBlocks, SliceChannels, find_blocks
 
 
 def images(count=128):
@@ -182,3 +186,49 @@ def test_samples_that_reach_a_layer_which_tracing_did_not_are_refused():
     larger = prepare(job.model, torch.randn(128, 3, 9, 9), Auto(), device="cpu").splits.train
     with pytest.raises(secateur.SecateurError, match=r"only some samples reach 2\.bias"):
         list(calibration.passes(larger))
+
+
+def test_a_criterion_sets_the_order_and_is_shown_each_channel():
+    class Weakest(Importance):
+        def scores(self, channels):
+            seen.append(channels)
+            return -channels.variance
+
+    model, data, seen = two_layers(), images(), []
+    model[2].weight.data[:, 5] = 0
+    options = {"keep_channels": 6, "runtime": secateur.Runtime("torch"), "round_to": 1}
+    result = secateur.prune(model, data, method=Auto(importance=Weakest()), **options)
+    (channels,), maps = seen, model[:2](data).detach()
+    torch.testing.assert_close(channels.variance.float(), maps.var((0, 2, 3)), rtol=0.25, atol=0)
+    assert (channels.grad_moment == 0).nonzero().flatten().tolist() == [5]
+    assert torch.equal(channels.filters, model[0].weight.flatten(1))
+    kept = lineage_of(result.model).plans[0][SliceChannels].tensors["0.weight"][0]
+    assert kept == sorted(channels.variance.argsort()[: len(kept)].tolist())
+
+
+@pytest.mark.parametrize("scores", [torch.ones(5), torch.full((12,), torch.nan)])
+def test_scores_that_are_no_order_are_refused(scores):
+    wrong = type("Wrong", (Importance,), {"scores": lambda *_: scores})()
+    with pytest.raises(secateur.SecateurError, match=r"Wrong\.scores must give 12 numbers"):
+        secateur.prune(two_layers(), images(), keep_macs=0.5, method=Auto(importance=wrong))
+
+
+def test_the_config_reaches_the_refit():
+    model, data, options = residual(3, 3), images(), {"keep_macs": 0.5, "runtime": secateur.Runtime("torch")}
+    usual, frozen = (
+        error(secateur.prune(model, data, method=Auto(config=config), round_to=1, **options).model, model)
+        for config in (EngineConfig(), EngineConfig(ridge=1e9))
+    )
+    assert usual < 0.9 * frozen
+
+
+def test_a_published_resnet_loses_little_at_three_quarters_of_its_macs(shared_data, brief_timing):
+    model = secateur.build("cifar:resnet20", weights=shared_data / "checkpoints/resnet20-12fca82f.th")
+    train = ImageDataset(
+        open_splits(shared_data / "cifar10")["train"], lineage_of(model).origin.preprocessing
+    )
+    data, others = Subset(train, range(256)), Subset(train, range(256, 1256))
+    options = {"keep_macs": 0.75, "test": others, "runtime": secateur.Runtime("torch")}
+    accuracy = secateur.prune(model, data, **options).report["quality"]["accuracy"]
+    assert accuracy["before"] > 99
+    assert accuracy["after"] > 95

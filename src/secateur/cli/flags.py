@@ -28,7 +28,7 @@ Json = Annotated[bool, flag("Print JSON instead of tables.", None, "--json")]
 
 
 @dataclass(frozen=True)
-class ModelOptions:
+class Model:
     name: ModelName
     weights: Annotated[Path | None, flag("A .safetensors or torch.save file.", "FILE")] = None
     factory: Annotated[str | None, flag("What built a saved folder's model.", "FILE.py:NAME")] = None
@@ -44,7 +44,7 @@ class ModelOptions:
 
 
 @dataclass(frozen=True)
-class DataOptions:
+class Data:
     data: DataPath
     val: Annotated[Path | None, flag("Images for decisions, in place of the val split.", "PATH")] = None
     test: Annotated[Path | None, flag("Images for the final figure, in place of the test split.", "PATH")] = (
@@ -53,7 +53,7 @@ class DataOptions:
 
 
 @dataclass(frozen=True)
-class BudgetOptions:
+class Budget:
     keep_macs: Annotated[str | None, flag("Budget: the MACs to keep, as 0.5, 50% or 300M.", "AMOUNT")] = None
     keep_params: Annotated[str | None, flag("Budget: the parameters to keep.", "AMOUNT")] = None
     keep_channels: Annotated[str | None, flag("Budget: the prunable channels to keep.", "AMOUNT")] = None
@@ -62,14 +62,14 @@ class BudgetOptions:
 
 
 @dataclass(frozen=True)
-class BudgetsOptions:
+class Budgets:
     keep_macs: Annotated[str | None, flag("Budgets: the MACs to keep, as 75%,50%.", "AMOUNTS")] = None
     keep_params: Annotated[str | None, flag("Budgets: the parameters to keep.", "AMOUNTS")] = None
     keep_channels: Annotated[str | None, flag("Budgets: the prunable channels to keep.", "AMOUNTS")] = None
 
 
 @dataclass(frozen=True)
-class TrainingOptions:
+class Training:
     epochs: Annotated[float | None, flag("Epochs of training. May be a fraction.", "X")] = None
     training: Annotated[
         list[str] | None, flag("A training setting, such as learning_rate=0.01. Repeatable.", "NAME=VALUE")
@@ -77,7 +77,7 @@ class TrainingOptions:
 
 
 @dataclass(frozen=True)
-class TimingOptions:
+class Timing:
     runtime: Annotated[str | None, flag("Timing: onnxruntime (on a CPU, the default) or torch.", "NAME")] = (
         None
     )
@@ -86,12 +86,12 @@ class TimingOptions:
 
 
 @dataclass(frozen=True)
-class OutputOptions:
+class Output:
     out: Annotated[Path, flag("The folder to write.", "DIR")]
     force: Force = False
 
 
 @dataclass(frozen=True)
-class OptionalOutputOptions:
+class OptionalOutput:
     out: Annotated[Path | None, flag("A folder for the report and its plot.", "DIR")] = None
     force: Force = False

@@ -1,0 +1,84 @@
+"""The model, data and callbacks that a user gives, in the form that the stages take."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, SupportsFloat
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from secateur.api.setup import Device, Ignored, graph_of, working_copy
+from secateur.data import Splits, as_samples, tensors_in
+from secateur.errors import SecateurError
+from secateur.graph import Graph, Placement, copy_of
+from secateur.graph.exploring import main_pass
+from secateur.methods import Method
+from secateur.randomness import generators_restored, reseed
+from secateur.tasks import Loss, Task, infer_task
+from secateur.train import Training
+
+
+class Inputs:
+    def __init__(self, model: nn.Module, device: Device, seed: int, **sources: Any) -> None:
+        """`sources` are `data`, and `val` and `test` or None."""
+        working, self._model, self._seed = working_copy(model, device), model, seed
+        self.original = (
+            working.cpu() if next(working.parameters()).is_mps else working
+        )  # solvers need float64
+        reseed(seed)
+        given = {name: source for name, source in sources.items() if source is not None or name == "data"}
+        self._samples = {name: as_samples(source, self.original, name) for name, source in given.items()}
+
+    def task(self, task: Task | None, evaluate: Callable[[nn.Module], Any] | None, loss: Loss | None) -> Task:
+        """With the user's callbacks, which are called on the device that the model came from."""
+        if not isinstance(task, Task | None):
+            raise SecateurError(f"task must be an instance of a class in secateur.tasks, not {task!r:.60}")
+        examples = {name: samples.example() for name, samples in self._samples.items()}
+        main_pass(
+            self.original, examples["data"].to(Placement.of(self.original).device)
+        )  # its errors name the line
+        inferred, home = infer_task(self.original, examples), Placement.of(self._model).device
+        task = copy.copy(task or inferred)
+        task.user_metric = None if evaluate is None else partial(_checked_score, evaluate, home, self._seed)
+        task.user_loss = None if loss is None else partial(_loss_at, loss, home)
+        return task
+
+    def split(
+        self, task: Task, methods: Sequence[Method], training: Training, least_val: int, reports: bool
+    ) -> Splits:
+        """Decisions need `least_val` labelled samples. A call that `reports` keeps some unseen."""
+        splits = Splits(
+            **self._samples,
+            least_val=0 if task.user_metric else max(least_val, *(x.needs_validation for x in methods)),
+            most_spare=task.most_scored if reports else 0,
+            trains=training.has_steps or any(method.trains_early for method in methods),
+            seed=self._seed,
+        )
+        if training.has_steps and task.has_few(splits.train):
+            splits.hold_out_guard()
+        return splits
+
+    def trace(self, ignore: Ignored) -> Graph:
+        return graph_of(
+            self.original, self._samples["data"].shuffled(self._seed).example(), ignore, self._model
+        )
+
+
+@generators_restored()
+def _checked_score(evaluate: Callable, home: torch.device, seed: int, model: nn.Module) -> float:
+    reseed(seed)  # every model meets the same draws of a random loader
+    score = evaluate(copy_of(model).to(home))  # it may fuse layers, or fill a cache
+    if not isinstance(score, SupportsFloat) or not math.isfinite(score):
+        raise SecateurError(f"evaluate must return one finite number, not {score!r:.60}")
+    return float(score)
+
+
+def _loss_at(loss: Loss, home: torch.device, output: Any, target: Any) -> torch.Tensor:
+    """A loss may hold tensors of its own, such as class weights."""
+    if (device := tensors_in(output)[0].device) == home:
+        return loss(output, target)
+    value = loss(*tree_map_only(torch.Tensor, lambda x: x.to(home), (output, target)))
+    return tree_map_only(torch.Tensor, lambda x: x.to(device), value)
