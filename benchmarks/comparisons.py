@@ -1,22 +1,9 @@
-"""What the benchmarks of the methods share: their data, and tables of `secateur.compare`'s results."""
+"""What the benchmarks of the methods share: tables of `secateur.compare`'s results."""
 
 import json
 
-from secateur.data import as_samples
-from secateur.data.images import ImageDataset
-
 HIDDEN_LAYERS = ("classifier.0", "classifier.2")
 """Of the VGGs. They stay whole at a global rate, because the published rates count convolutions' channels."""
-
-
-def splits_for(model, origin, images, held_out):
-    """The training images less those that `train` holds out, those, and the test images."""
-    train, test = (
-        as_samples(ImageDataset(images[split], origin.preprocessing, origin.class_names), model)
-        for split in ("train", "test")
-    )
-    kept, others = images["train"].hold_out(held_out)
-    return train[kept], train[others], test
 
 
 def markdown(header, rows):

@@ -1,11 +1,11 @@
 """The methods on CIFAR-10, with 4,000 training and 1,000 validation images.
 
-python benchmarks/methods.py DATA OUT [--parts defaults resnet20 vgg16] [--methods adaptive l1] [--vgg FOLDER]
+python benchmarks/methods.py DATA OUT [--parts defaults resnet20 vgg16] [--methods adaptive l1]
 
 defaults         The five published methods at 70% of ResNet-20's MACs, with 2 epochs and default settings.
 resnet20, vgg16  Every method at half the MACs, with and without `repair`, and with equal total training.
 
-DATA holds cifar10/ and checkpoints/. The quarter-width VGG-16 is trained first, unless its folder exists.
+DATA holds cifar10/ and checkpoints/.
 Each part writes PART.json and PART.md in OUT. The same command carries on after an interruption.
 """
 
@@ -15,35 +15,37 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from comparisons import markdown, results_table, splits_for, widths_table, write
+from comparisons import markdown, results_table, widths_table, write
+from published import PREPROCESSING
 
 import secateur
-from secateur import storage
-from secateur.api.training import train
-from secateur.data.images import open_splits
+from secateur.data import as_samples
+from secateur.data.images import ImageDataset, Preprocessing, open_splits
 from secateur.methods import METHODS, Adaptive, Cluster, Slimming
 
-HELD_OUT, TRAINING, VALIDATION, VGG_EPOCHS = 5000, 4000, 1000, 12
+TRAINING, VALIDATION = 4000, 1000
 PUBLISHED = ("adaptive", "rank", "cluster", "slimming", "similarity")
 TOTAL_STEPS, BATCH_SIZE, SHORT_STEPS = 250, 64, 5
 
 
-def network(part, arguments, images):
-    if part != "vgg16":
-        return secateur.build("cifar:resnet20", weights=arguments.data / "checkpoints/resnet20-12fca82f.th")
-    folder = arguments.vgg or arguments.out / "vgg16"
-    if not folder.exists():
-        options = {"width": 0.25, "epochs": VGG_EPOCHS, "hold_out": HELD_OUT}
-        work = arguments.out / "checkpoints/baseline"
-        storage.save(train("cifar:vgg16", images["train"], **options, checkpoints=work).model, folder)
-    return secateur.load(folder)
+NETWORKS = {
+    "resnet20": (
+        "resnet20-12fca82f.th",
+        Preprocessing((32, 32), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+    ),
+    "vgg16": ("vgg16.safetensors", PREPROCESSING),
+}
 
 
 class Part:
     def __init__(self, name, arguments, images):
-        self.name, self.arguments, self.model = name, arguments, network(name, arguments, images)
-        data, val, self.test = splits_for(self.model, storage.lineage_of(self.model).origin, images, HELD_OUT)
-        self.data, self.val = data[:TRAINING], val.shuffled(0)[:VALIDATION]
+        network = "resnet20" if name == "defaults" else name
+        (weights, preprocessing), self.name, self.arguments = NETWORKS[network], name, arguments
+        self.model = secateur.build(f"cifar:{network}", weights=arguments.data / "checkpoints" / weights)
+        train, self.test = (
+            as_samples(ImageDataset(images[x], preprocessing), self.model) for x in ("train", "test")
+        )
+        self.data, self.val = train[:TRAINING], train[-VALIDATION:]  # the VGG was not trained on the last
         file = arguments.out / f"{name}.json"
         self.found = json.loads(file.read_text()) if file.exists() else {"rows": []}
 
@@ -114,7 +116,6 @@ def main(argv=None):
     parser.add_argument(
         "--repair", nargs="+", type=json.loads, default=[True, False], help="true, false or both"
     )
-    parser.add_argument("--vgg", type=Path, help="the VGG's folder; by default, in OUT")
     arguments = parser.parse_args(argv)
     images = open_splits(arguments.data / "cifar10")
     for name in arguments.parts:

@@ -10,6 +10,7 @@ from torch.utils.data import Subset
 import secateur
 from secateur.allocate import Target, cost
 from secateur.calibration import Calibration, EngineConfig, collect_curvature, collect_statistics
+from secateur.data import as_samples
 from secateur.data.images import ImageDataset, open_splits
 from secateur.graph import copy_of
 from secateur.importance import Importance
@@ -232,3 +233,10 @@ def test_a_published_resnet_loses_little_at_three_quarters_of_its_macs(shared_da
     accuracy = secateur.prune(model, data, **options).report["quality"]["accuracy"]
     assert accuracy["before"] > 99
     assert accuracy["after"] > 95
+
+
+def test_samples_on_which_the_model_fails_are_not_passed_over():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 36, 4))
+    _, calibration = calibrated(model)
+    with pytest.raises(secateur.SecateurError, match="fails on some samples: linear"):
+        list(calibration.passes(as_samples(torch.randn(8, 3, 9, 9), model)))

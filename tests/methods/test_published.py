@@ -12,11 +12,12 @@ def test_the_published_experiment_runs_at_a_tiny_size_and_resumes(tmp_path, monk
     np.savez(data, x_train=pixels[:120], y_train=labels[:120], x_test=pixels[120:], y_test=labels[120:])
     monkeypatch.setitem(published.RATES, "vgg19", (0.05, 0.1))
     command = ["vgg19", str(data), str(out), "--width", "0.04", "--retraining", "0", "--long-training", "1"]
+    command += ["--epochs", "12", "--batch-size", "32", "--validation", "12"]
     published.main(command)
 
     table = (out / "rates.md").read_text()
     for method in ("adaptive", "l1", "fpgm", "auto"):
-        found = json.loads((out / f"{method}.json").read_text())
+        found = json.loads((out / f"rates-{method}.json").read_text())
         assert found["baseline"]["accuracy"] == 100
         for rate, row in zip((0.05, 0.1), found["rows"], strict=True):
             assert sum(row["widths"]) <= (1 - rate) * sum(found["baseline"]["widths"])

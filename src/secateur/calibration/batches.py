@@ -11,7 +11,7 @@ from torch import nn
 from secateur import distributed
 from secateur.calibration.config import DEFAULTS, EngineConfig
 from secateur.data import Batch, Samples
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.graph import Consumer, ExecutionPath, Graph, Program, copy_of, set_mode
 from secateur.graph.record import record
 from secateur.progress import track
@@ -56,6 +56,10 @@ class Calibration:
         spans = samples.spans(self.batch_size)
         for span, batch in zip(track(spans, activity) if activity else spans, batches, strict=True):
             program = self._program(batch)
+            if (failure := program.tape.failure) and not program.tape.dynamic:
+                raise SecateurError(
+                    f"the model fails on some samples: {failure[0]}: {first_line(failure[1])}"
+                )
             if unknown := {x.name for x in program.tape.values if x.name} & self._unreached:
                 raise SecateurError(
                     f"only some samples reach {min(unknown)}, so no cut can be proved to suit it; "
@@ -101,7 +105,7 @@ def samples_that_fit(graph: Graph, device: torch.device) -> int:
 
 def for_replay(model: nn.Module) -> nn.Module:
     """Put the model's weights in the layout that replays use. Its own `forward` may then refuse them."""
-    for parameter in model.requires_grad_(False).parameters():
-        if parameter.ndim == 4:
-            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    for module in model.requires_grad_(False).modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
     return set_mode(model, training=False)

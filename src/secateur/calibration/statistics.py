@@ -3,7 +3,7 @@
 A consumer with nowhere to put a constant gets E[xxᵀ] in place of C.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from math import ceil
 
 import numpy as np
@@ -108,14 +108,19 @@ def collect_statistics(calibration: Calibration, samples: Samples) -> Statistics
     return statistics
 
 
-def keyed_consumers(path: ExecutionPath) -> list[tuple[Hashable, Consumer, Layer | None]]:
-    """Each consumer, under a key that all uses of one weight share."""
+def keyed_consumers(path: ExecutionPath) -> Iterator[tuple[Hashable, Consumer, Layer | None]]:
+    """Each consumer, under a key that all uses of one weight share.
+
+    A weight that also serves in another role, as in a tied decoder, cannot change to suit one of them.
+    """
     layers = {layer.op: layer for layer in path.layers}
-    return [
-        (layer.weight if layer else (path, consumer), consumer, layer)
-        for consumer in path.consumers
-        for layer in [layers.get(consumer.op)]
-    ]
+    for consumer in path.consumers:
+        layer = layers.get(consumer.op)
+        uses = path.tape.users[path.tape.ops[consumer.op]["weight"]] if layer else []
+        if layer and all(use in layers and layers[use].transposed == layer.transposed for use in uses):
+            yield layer.weight, consumer, layer
+        else:
+            yield (path, consumer), consumer, None
 
 
 def _repeats(units: np.ndarray) -> int:

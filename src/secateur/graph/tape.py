@@ -145,6 +145,8 @@ def execute(func: Any, arguments: dict[str, Any]) -> Any:
         return arguments["self"].reshape(arguments["size"])
     if func is aten.view_as.default:
         return arguments["self"].reshape_as(arguments["other"])
+    if func is aten.view_as_complex.default and arguments["self"].stride(-1) != 1:
+        return torch.view_as_complex(arguments["self"].contiguous())
     if func is aten.lift_fresh.default:
         return arguments["self"].clone()
     return func(**arguments)
