@@ -10,7 +10,7 @@ from secateur.transforms import RemoveBlocks
 
 
 def prepare(
-    model, data, method, *, val=None, least_val=0, epochs=None, device=None, seed=0, ignore=(), **others
+    model, data, method, *, val=None, least_val=0, epochs=None, device="cpu", seed=0, ignore=(), **others
 ):
     inputs = Inputs(model, device, seed, data=data, val=val)
     task = inputs.task(None, others.pop("evaluate", None), others.pop("loss", None))

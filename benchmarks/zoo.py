@@ -79,7 +79,8 @@ def _check(spec, model, shapes, method, runtime, row):
             row.update(_description(job.graph))
             _require_right_graph(job.model, job.graph, job.splits.train.example())
 
-    result = prune(model, [inputs(SAMPLES)], keep_macs=BUDGET, method=Examined(), epochs=0, runtime=runtime)
+    options = {"method": Examined(), "epochs": 0, "runtime": runtime, "device": "cpu"}
+    result = prune(model, [inputs(SAMPLES)], keep_macs=BUDGET, **options)
     with tempfile.TemporaryDirectory() as folder:
         result.save(Path(folder, "model"))
         reloaded = load(Path(folder, "model"), model=model)

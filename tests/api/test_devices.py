@@ -179,3 +179,14 @@ for setting in [
 
 def test_both_tf32_interfaces_work_during_a_call_and_are_left_as_they_were():
     assert subprocess.run([sys.executable, "-c", PRECISION], capture_output=True, text=True).stderr == ""
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_model_that_needs_the_cpu_stays_there(brief_timing):
+    model, table = chain(8, 8), torch.ones(3)
+    assert prune_away(model, None).report["device"] == "cuda:0"
+    model.register_forward_hook(lambda _, __, output: output + table)
+    assert prune_away(model, None).report["device"] == "cpu"
+    assert secateur.inspect(model, labelled()).report["groups"]
+    with pytest.raises(secateur.SecateurError, match="does not run"):
+        prune_away(model, "cuda")

@@ -246,7 +246,7 @@ def assert_plain_and_smaller(result):
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, lambda model: torch.compile(model, backend="eager")])
 def test_wrapped_models(wrap):
-    assert_plain_and_smaller(pruned(wrap(through(nn.ReLU()))))
+    assert_plain_and_smaller(pruned(wrap(through(nn.ReLU())).cpu()))
 
 
 def test_a_model_in_distributed_data_parallel(process_group):

@@ -135,6 +135,7 @@ def _as_one_rank(rank, folder):
 
 def test_two_processes_agree(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     mp.spawn(_as_one_rank, (tmp_path,), 2)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
     assert len(first) == 8

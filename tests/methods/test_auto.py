@@ -198,7 +198,7 @@ def test_a_criterion_sets_the_order_and_is_shown_each_channel():
     model, data, seen = two_layers(), images(), []
     model[2].weight.data[:, 5] = 0
     options = {"keep_channels": 6, "runtime": secateur.Runtime("torch"), "round_to": 1}
-    result = secateur.prune(model, data, method=Auto(importance=Weakest()), **options)
+    result = secateur.prune(model, data, method=Auto(importance=Weakest()), device="cpu", **options)
     (channels,), maps = seen, model[:2](data).detach()
     torch.testing.assert_close(channels.variance.float(), maps.var((0, 2, 3)), rtol=0.25, atol=0)
     assert (channels.grad_moment == 0).nonzero().flatten().tolist() == [5]

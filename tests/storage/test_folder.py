@@ -62,7 +62,7 @@ def test_round_trip(pruned, tmp_path, dtype):
     fresh = Net()
     untouched = copy.deepcopy(named_tensors(fresh))
 
-    loaded = load(tmp_path / "out", nn.DataParallel(fresh))
+    loaded = load(tmp_path / "out", nn.DataParallel(fresh).cpu())
 
     x = torch.randn(2, 3, 4, 4, dtype=dtype)
     torch.testing.assert_close(loaded(x), pruned.to(memory_format=torch.contiguous_format)(x))

@@ -64,7 +64,7 @@ class Regression(Task):
 
     @torch.no_grad()
     def evaluate(self, models, samples):
-        batch = samples.fetch(slice(None))
+        batch = samples.fetch(slice(None)).to(next(models[0].parameters()).device)
         return [Errors((batch.run(model) - batch.target).abs().mean(1)) for model in models]
 
 

@@ -63,6 +63,7 @@ def test_a_failed_write_leaves_the_last_state(tmp_path):
 
 def test_two_processes_agree_with_each_other_and_with_one(tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    environment["CUDA_VISIBLE_DEVICES"] = ""
     ranks = [
         subprocess.Popen([sys.executable, toy.__file__, "rank", tmp_path, n], env=environment) for n in "01"
     ]

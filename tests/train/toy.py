@@ -74,7 +74,7 @@ def shared_work():
         "losses": losses,
         "plain": plain.state_dict(),
         "normed": normed.state_dict(),
-        "probabilities": evaluate(plain, samples(50), batch_size=7).top_probabilities,
+        "probabilities": evaluate(plain, samples(50)).top_probabilities,
         "one_batch": evaluate(plain, samples(5)).classes,
     }
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from secateur.api.setup import Device, Ignored, graph_of, working_copy
+from secateur.api.setup import Device, Ignored, accelerated, graph_of, working_copy
 from secateur.data import Splits, as_samples, tensors_in
 from secateur.errors import SecateurError
 from secateur.graph import Graph, Placement, copy_of
@@ -25,21 +25,18 @@ class Inputs:
     def __init__(self, model: nn.Module, device: Device, seed: int, **sources: Any) -> None:
         """`sources` are `data`, and `val` and `test` or None."""
         working, self._model, self._seed = working_copy(model, device), model, seed
-        self.original = (
-            working.cpu() if next(working.parameters()).is_mps else working
-        )  # solvers need float64
         reseed(seed)
         given = {name: source for name, source in sources.items() if source is not None or name == "data"}
-        self._samples = {name: as_samples(source, self.original, name) for name, source in given.items()}
+        self._samples = {name: as_samples(source, working, name) for name, source in given.items()}
+        working = accelerated(working, self._samples["data"].example(), device)
+        self.original = working.cpu() if next(working.parameters()).is_mps else working  # MPS has no float64
 
     def task(self, task: Task | None, evaluate: Callable[[nn.Module], Any] | None, loss: Loss | None) -> Task:
         """With the user's callbacks, which are called on the device that the model came from."""
         if not isinstance(task, Task | None):
             raise SecateurError(f"task must be an instance of a class in secateur.tasks, not {task!r:.60}")
         examples = {name: samples.example() for name, samples in self._samples.items()}
-        main_pass(
-            self.original, examples["data"].to(Placement.of(self.original).device)
-        )  # its errors name the line
+        main_pass(self.original, Placement.of(self.original).move(examples["data"]))  # its errors name a line
         inferred, home = infer_task(self.original, examples), Placement.of(self._model).device
         task = copy.copy(task or inferred)
         task.user_metric = None if evaluate is None else partial(_checked_score, evaluate, home, self._seed)

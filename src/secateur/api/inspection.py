@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import cost
-from secateur.api.setup import Device, Ignored, graph_of, own_modes, working_copy
+from secateur.api.setup import Device, Ignored, accelerated, graph_of, own_modes, working_copy
 from secateur.data import example_of
 from secateur.report import anatomy, tables
 from secateur.report.summary import model_name
@@ -26,7 +26,8 @@ class Inspection(Tabulated):
 def inspect(model: nn.Module, example: Any, *, ignore: Ignored = (), device: Device = None) -> Inspection:
     """The model's layers, groups and costs, and what is frozen and why. `example` is any data for `prune`."""
     working = working_copy(model, device)
-    graph = graph_of(working, example_of(example, working), ignore, model)
+    working = accelerated(working, batch := example_of(example, working), device)
+    graph = graph_of(working, batch, ignore, model)
     layers = anatomy.layers(graph, working)
     macs, parameters = cost.macs(graph), cost.parameters(graph, working)
     narrowest = np.array([group.narrowest for group in graph.groups], int)

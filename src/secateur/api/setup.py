@@ -1,7 +1,7 @@
 """A call's own modes, its training settings, and a working copy of the model with its graph."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from secateur.data import Batch
 from secateur.errors import SecateurError, first_line
-from secateur.graph import Graph, Placement, named_tensors, plain_copy, set_mode, trace
+from secateur.graph import Graph, Placement, copy_of, named_tensors, plain_copy, set_mode, trace, try_out
 from secateur.graph.plain import unwrapped
 from secateur.methods import Method
 from secateur.precision import without_tf32
@@ -19,6 +19,7 @@ from secateur.train import Training
 
 Device = str | torch.device | None
 Ignored = str | nn.Module | Iterable[str | nn.Module]
+_UNSET = None, "auto"
 
 
 @contextmanager
@@ -48,18 +49,20 @@ def working_copy(model: nn.Module, device: Device) -> nn.Module:
         # A buffer may be a mask made of infinities.
         if (~tensor.isfinite() if isinstance(tensor, nn.Parameter) else tensor.isnan()).any():
             raise SecateurError(f"the model's {name} holds NaN or infinity")
-    return set_mode(plain_copy(model).float().to(chosen_device(device, model)), training=False)
-
-
-def chosen_device(device: Device, model: nn.Module) -> torch.device:
-    """The user's choice, else the model's accelerator, else CUDA if there is one."""
-    if device is None or device == "auto":
-        own = next(model.parameters()).device
-        return torch.device("cuda") if own.type == "cpu" and torch.cuda.is_available() else own
     try:
-        return torch.empty(0, device=device).device
+        place = Placement.of(model).device if device in _UNSET else torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
         raise SecateurError(f"cannot use the device {device!s}: {first_line(error)}") from error
+    return set_mode(plain_copy(model).float().to(place), training=False)
+
+
+def accelerated(working: nn.Module, example: Batch, device: Device) -> nn.Module:
+    """On CUDA, unless a device was named or the model fails there, as one that calls NumPy does."""
+    if device in _UNSET and Placement.of(working).device.type == "cpu" and torch.cuda.is_available():
+        with suppress(SecateurError):
+            try_out(moved := copy_of(working).cuda(), example, "CUDA")
+            return moved
+    return working
 
 
 def graph_of(working: nn.Module, example: Batch, ignore: Ignored, model: nn.Module) -> Graph:

@@ -12,7 +12,7 @@ from secateur import storage
 from secateur.api.head import head_for, with_rows
 from secateur.api.models import build
 from secateur.api.resuming import claim_checkpoints
-from secateur.api.setup import Device, working_copy
+from secateur.api.setup import Device, accelerated, working_copy
 from secateur.data import Samples, Splits, as_samples
 from secateur.data.images import ImageDataset, ImageSet, Preprocessing, mean_and_std
 from secateur.data.images.class_order import PROBED
@@ -90,6 +90,7 @@ def train(
         reading = _preprocessing(origin, images, channels, fresh, preprocessing or {})
         origin, model = replace(origin, preprocessing=reading), working_copy(model, device)
         inputs = as_samples(ImageDataset(images, reading, labelled=False, cached=False), model)
+        model = accelerated(model, inputs.example(), device)
         if fresh:
             options = origin.options | {"classes": images.class_count}
             origin = replace(origin, options=options, class_names=images.class_names)
@@ -131,7 +132,7 @@ def train(
         "training": history.to_json(),
         "scores": {name: _score(model, split) for name, split in scored.items() if len(split)},
     }
-    return Trained(model, report)
+    return Trained(model.cpu(), report)
 
 
 def _preprocessing(

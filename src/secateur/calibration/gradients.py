@@ -62,7 +62,7 @@ class DifferentiableRun(Run):
                 waiting += [parent for parent, _ in node.next_functions]
                 if not node.name().startswith(_REGULAR):
                     node.register_hook(_finite)
-        with _refusing("the model"):
+        with _refusing("the model"), torch.autograd.set_multithreading_enabled(False):  # hooks use cuBLAS
             torch.autograd.backward(outputs, seeds, inputs=[leaf])
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import typer
 
-from secateur.cli.declaring import app
+from secateur.cli.commands import app
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

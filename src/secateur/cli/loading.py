@@ -12,7 +12,7 @@ from torch import nn
 
 from secateur import storage
 from secateur.api.models import build
-from secateur.api.setup import working_copy
+from secateur.api.setup import accelerated, working_copy
 from secateur.backends import OnnxModel
 from secateur.cli import flags
 from secateur.data import Batch, as_samples
@@ -126,7 +126,8 @@ def load_model(options: flags.Model) -> LoadedModel:
         return _loaded(onnx, options, onnx.preprocessing, onnx.class_names, 3)
     model = working_copy(open_module(options), options.device)
     origin = lineage_of(model).origin or Origin(options.name)
-    return _loaded(model, options, origin.preprocessing, origin.class_names, input_channels(model))
+    loaded = _loaded(model, options, origin.preprocessing, origin.class_names, input_channels(model))
+    return replace(loaded, model=accelerated(model, Batch((loaded.example,)), options.device))
 
 
 def _loaded(

@@ -48,7 +48,7 @@ class Samples:
 
     def stream(self, batches: Iterable[list[int]]) -> Iterator[Batch]:
         for batch in self.read(batches):
-            if not all(x.isfinite().all() for x in batch.inputs):
+            if not all(x.sum().isfinite() or x.isfinite().all() for x in batch.inputs):  # a sum is quicker
                 raise SecateurError("the data holds NaN or infinity")
             yield batch
 
