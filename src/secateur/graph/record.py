@@ -37,7 +37,7 @@ def record(
 ) -> Tape:
     """Run `model` and leave it as it was. An exception ends the tape, as its `failure`.
 
-    The pass repeats the decisions of `script`, except that `swerve` gives one operator another result.
+    The pass repeats the decisions of `script`, except that `forced_branch` gives one operator another result.
     """
     shared = model.parameters() if training else named_tensors(model).values()
     twin = set_mode(copy_of(model, {id(tensor): tensor for tensor in shared}), training=training)
