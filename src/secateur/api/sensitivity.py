@@ -62,9 +62,8 @@ def sensitivity(
         method.train_briefly(job, cut, 0)
         return cut.model
 
-    recovered = (
-        retrained if retrain_steps else Compensator(Calibration(original, job.graph, splits.calibration))
-    )
+    calibration = Calibration(original, job.graph, splits.calibration)
+    recovered = retrained if retrain_steps else Compensator(calibration)
     scored = splits.val and splits.val.shuffled(seed)[:samples]
     scorer = task.scorer(scored, original)
     whole = scorer(original)

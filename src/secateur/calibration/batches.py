@@ -84,10 +84,8 @@ class Calibration:
             return self.graph.batch_size
         fitting = min(distributed.gathered(samples_that_fit(self.graph, self.device)))
         # Small sets still need several batches, to hold some out and to share them between processes.
-        size = max(
-            1,
-            min(1 << max(0, fitting.bit_length() - 1), _LARGEST_BATCH.get(kind, 64), len(self.samples) // 4),
-        )
+        most = min(_LARGEST_BATCH.get(kind, 64), len(self.samples) // 4)
+        size = max(1, min(1 << max(0, fitting.bit_length() - 1), most))
         same_way = self._program(self.samples.example(size).to(self.device)).tape.outline == tape.outline
         return size if same_way else self.graph.batch_size
 

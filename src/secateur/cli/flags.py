@@ -47,9 +47,7 @@ class Model:
 class Data:
     data: DataPath
     val: Annotated[Path | None, flag("Images for decisions, in place of the val split.", "PATH")] = None
-    test: Annotated[Path | None, flag("Images for the final figure, in place of the test split.", "PATH")] = (
-        None
-    )
+    test: Annotated[Path | None, flag("Images for the final figure, in place of that split.", "PATH")] = None
 
 
 @dataclass(frozen=True)
@@ -78,9 +76,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Timing:
-    runtime: Annotated[str | None, flag("Timing: onnxruntime (on a CPU, the default) or torch.", "NAME")] = (
-        None
-    )
+    runtime: Annotated[str | None, flag("Timing: onnxruntime (the default) or torch.", "NAME")] = None
     batch_size: Annotated[int, flag("Timing: the batch size.", "N")] = 1
     threads: Annotated[int, flag("Timing: the number of threads.", "N")] = 1
 

@@ -35,9 +35,8 @@ class Program:
         held, found = sum(sizes[value] for value in self.tape.inputs), {}
         for index in self.order:
             found[index] = held
-            held += sum(sizes[v] for v in self.tape.ops[index].outputs) - sum(
-                sizes[v] for v in self.spent[index]
-            )
+            held += sum(sizes[v] for v in self.tape.ops[index].outputs)
+            held -= sum(sizes[v] for v in self.spent[index])
         return found
 
 

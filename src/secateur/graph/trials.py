@@ -93,11 +93,9 @@ class Trials:
 
 def _channels_last(program: Program) -> Program:
     """Otherwise a convolution lays its weights out again for each batch."""
-    for number, value in enumerate(program.tape.values):
-        if value.name and len(value.shape) == 4:
-            program.constants[number] = program.constants[number].contiguous(
-                memory_format=torch.channels_last
-            )
+    for number, tensor in program.constants.items():
+        if program.tape.values[number].name and tensor.ndim == 4:
+            program.constants[number] = tensor.contiguous(memory_format=torch.channels_last)
     return program
 
 

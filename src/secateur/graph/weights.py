@@ -1,5 +1,6 @@
 """A layer's weights as matrices, and the place where a constant can be added to its output."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
@@ -43,15 +44,13 @@ def offsets(graph: Graph) -> dict[str, Offset]:
     """By weight name, for the layers that have one."""
     found = {}
     for path in graph.paths:
-        tape = path.tape
+        tape, uses = path.tape, Counter(layer.weight for layer in path.layers)
         for layer in path.layers:
             op = tape.ops[layer.op]
             if layer.transposed and layer.dim < -1:  # its outputs see different parts of the kernel
                 continue
             if op["bias"] is not None and (name := tape.values[op["bias"]].name):
                 found[layer.weight] = Offset(name, 1)
-            elif (norm := norm_after(tape, layer)) and sum(
-                x.weight == layer.weight for x in path.layers
-            ) == 1:
+            elif (norm := norm_after(tape, layer)) and uses[layer.weight] == 1:
                 found[layer.weight] = Offset(str(tape.values[norm["running_mean"]].name), -1)
     return found

@@ -58,9 +58,8 @@ class Problem:
         self.p[:, gone, gone] = 1  # it stays invertible
 
     def _columns(self, channels: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy((channels[:, None] * self.width + np.arange(self.width)).ravel()).to(
-            self.p.device
-        )
+        columns = channels[:, None] * self.width + np.arange(self.width)
+        return torch.from_numpy(columns.ravel()).to(self.p.device)
 
 
 def _order(channels: Channels) -> np.ndarray:

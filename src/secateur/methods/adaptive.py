@@ -63,11 +63,8 @@ class Adaptive(Recipe):
 
     @property
     def steps_per_trial(self) -> int:
-        return (
-            (0 if self.repair else _COMPENSATION_STEPS)
-            if self.compensation_steps is None
-            else self.compensation_steps
-        )
+        default = 0 if self.repair else _COMPENSATION_STEPS
+        return default if self.compensation_steps is None else self.compensation_steps
 
     def check(self, job: Job) -> None:
         if job.task.user_metric is None and job.splits.steering is None:

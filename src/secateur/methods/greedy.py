@@ -67,9 +67,8 @@ class GreedySearch:
             now = Progress(**saved | {"base": PartialCut.restored(self.job, saved["base"])})
             self._target_mattered = True
         self._begin(now)
-        for milestone in track(
-            np.linspace(self._cost(now.widths), self.target.limit, 100), "Searching rates"
-        ):
+        milestones = np.linspace(self._cost(now.widths), self.target.limit, 100)
+        for milestone in track(milestones, "Searching rates"):
             while self._cost(now.widths) > milestone and not self._is_met(now.widths):
                 layer = self._next_layer(now)
                 now = self._next_sweep(now) if layer is None else self._trial(now, layer)

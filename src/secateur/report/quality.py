@@ -31,9 +31,8 @@ class Evaluator:
         offered = splits.test and splits.test[: None if task.metric else 4 * task.most_scored]
         samples = offered and splits.unseen(offered)
         report = task.compare(self._original, model, samples, self._showing) if samples else {"quality": {}}
-        report["quality"] = {"source": splits.test_source if samples else None, "samples": 0} | report[
-            "quality"
-        ]
+        source = splits.test_source if samples else None
+        report["quality"] = {"source": source, "samples": 0} | report["quality"]
         if offered and samples is not None:
             report["quality"]["left_out"] = len(offered) - len(samples)
         if self._score is not None:

@@ -58,9 +58,8 @@ def _scoring(quality: Report) -> str:
     if quality["left_out"]:
         note += f", leaving out {quality['left_out']:,} that repeat others or that the pruning has seen"
     note += ", with 95% intervals." if "agreement" in quality else "."
-    return note + (
-        f" There is no accuracy, because {fault}." if (fault := quality.get("label_fault")) else ""
-    )
+    fault = quality.get("label_fault")
+    return f"{note} There is no accuracy, because {fault}." if fault else note
 
 
 def _promise(budget: Report) -> list[str]:
@@ -107,10 +106,8 @@ def _latency(latency: Report) -> list[str]:
         "{} ms ({}–{})".format(*map(rounded, (latency[x]["median_ms"], *latency[x]["quartiles_ms"])))
         for x in ("before", "after")
     )
-    speedup = f"{latency['after']['speedup']:.2f}× as fast" + ", within noise" * (
-        not is_clear_speedup(latency)
-    )
-    return ["Latency", before, after, speedup]
+    doubt = "" if is_clear_speedup(latency) else ", within noise"
+    return ["Latency", before, after, f"{latency['after']['speedup']:.2f}× as fast{doubt}"]
 
 
 def classes(report: Report) -> Table:

@@ -96,9 +96,8 @@ class DropSearch(Search):
         if self._before is None or self._val is None:
             drop = self._baseline - self.job.task.score(model, None)
             return {"drop": drop, "drop_error": None, "drop_bound": drop}
-        if len(val := self.job.splits.unfitted(self._val)) < len(
-            self._val
-        ):  # training has met copies of some
+        val = self.job.splits.unfitted(self._val)
+        if len(val) < len(self._val):  # training has met copies of some
             self._val, self._before = val, self._original(val)
             self._baseline = self._before.score
         (after,) = self.job.task.evaluate([model], val)
