@@ -2,12 +2,15 @@
 
 import math
 import re
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from numbers import Real
 
 from secateur.errors import SecateurError
 
 Amount = float | str
+Allow = str | Iterable[str] | None
+FREEDOMS = ("blocks", "factors", "resolution")
 SIZES = ("keep_macs", "keep_params", "keep_channels")
 
 _AMOUNT = re.compile(r"(\d{1,3}(?:,\d{3})+|\d*\.?\d+(?:e[+-]?\d+)?)\s*([%kmgbx×]?)")
@@ -62,3 +65,17 @@ def _split(kind: str, amount: Amount) -> tuple[float, str]:
     if isinstance(amount, str) and (match := _AMOUNT.fullmatch(amount.strip().lower())):
         return float(match[1].replace(",", "")), match[2]
     raise SecateurError(f"{kind} must be a number of 0 or more, written like 0.5, not {amount!r}")
+
+
+def allowed(allow: Allow, budget: Budget, able: Collection[str], method: str) -> set[str]:
+    """What may change besides channel counts, for a method that is `able` to change those things."""
+    if allow is None:
+        return {"blocks", "factors"}.intersection(able) if budget.kind == "speedup" else set()
+    given = allow if isinstance(allow, Iterable) and not isinstance(allow, str) else [allow]
+    names = {name for item in given for name in re.findall(r"[^,\s]+", str(item).lower())}
+    if unknown := names - {"all", "none", *FREEDOMS}:
+        raise SecateurError(f"allow takes {', '.join(FREEDOMS)}, all or none, not {min(unknown)!r}")
+    names = set(FREEDOMS) if "all" in names else names - {"none"}
+    if unable := names.difference(able):
+        raise SecateurError(f"{method} cannot use allow={min(unable)}; auto can")
+    return names

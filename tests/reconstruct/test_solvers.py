@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from secateur.calibration import EngineConfig
+from secateur.calibration.patches import Patches
 from secateur.calibration.products import gram, moment, product
 from secateur.data import Batch
 from secateur.graph.record import record
 from secateur.importance.obs import Problem
-from secateur.reconstruct.patches import Patches
 from secateur.reconstruct.regression import RegressionData, _Solver, regress
 
 

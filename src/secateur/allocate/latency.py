@@ -6,11 +6,10 @@ The prices minimise the relative squared error of timings on this machine, by no
 import hashlib
 import json
 import platform
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from math import prod
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +20,10 @@ from scipy.optimize import nnls
 from secateur import distributed
 from secateur.allocate import cost, probes
 from secateur.allocate.probes import Probe
+from secateur.allocate.shapes import LayerShape, elements, shapes_of
 from secateur.backends import Runtime
 from secateur.data import Batch
-from secateur.graph import Graph, trace
+from secateur.graph import Graph, Layer, trace
 from secateur.graph.parts import Term
 from secateur.progress import track
 
@@ -43,9 +43,13 @@ class LatencyModel:
     multiple: int
     """Widths that this divides run at full efficiency."""
 
-    def cost(self, graph: Graph) -> cost.Cost:
-        terms = (replace(term, count=term.count * self.prices[kind]) for kind, term in _work(graph))
-        return cost.Cost(graph, terms, "nanoseconds")
+    def cost(self, graph: Graph, factors: Sequence[Layer] = ()) -> cost.Cost:
+        def priced(work: Iterator[tuple[str, Term]]) -> list[Term]:
+            return [replace(term, count=term.count * self.prices[kind]) for kind, term in work]
+
+        return cost.Cost(
+            graph, priced(_work(graph)), "nanoseconds", factors, lambda x: priced(_layer_work(x))
+        )
 
 
 def latency_model(runtime: Runtime) -> LatencyModel:
@@ -105,23 +109,21 @@ def _amounts(probe: Probe) -> list[float]:
 
 def _work(graph: Graph) -> Iterator[tuple[str, Term]]:
     """For one sample."""
-    path, tape = graph.path, graph.path.tape
-    layers = {layer.op: layer for layer in path.layers}
-
-    def elements(value: int, op: int) -> Term:
-        return Term(prod(tape.values[value].shape) / graph.batch_size, path.axes.get(value, []), op)
-
-    for term in path.macs:
-        kind, op = "pointwise", tape.ops[term.op]
-        if layer := layers.get(term.op):
-            shape = tape.values[op["weight"]].shape
-            kind = "depthwise" if layer.depthwise else "spatial" if prod(shape[2:]) > 1 else kind
-            yield "weights", Term(prod(shape), term.axes, term.op)
-            yield "calls", Term(1, [], term.op)
-            yield "maps", elements(op.inputs[0], term.op)
-            yield "maps", elements(op.outputs[0], term.op)
-        yield kind, replace(term, count=term.count / graph.batch_size)
+    tape, shapes = graph.path.tape, shapes_of(graph)
+    for term in graph.path.macs:
+        if term.op in shapes:
+            yield from _layer_work(shapes[term.op])
+        else:
+            yield "pointwise", replace(term, count=term.count / graph.batch_size)
     for index, op in enumerate(tape.ops):
-        if index not in layers and not op.func.is_view:
+        if index not in shapes and not op.func.is_view:
             for value in (value for value in op.outputs if tape.values[value].live):
-                yield "fusible" if op.name in _FUSIBLE else "others", elements(value, index)
+                yield "fusible" if op.name in _FUSIBLE else "others", elements(graph, value, index)
+
+
+def _layer_work(layer: LayerShape) -> Iterator[tuple[str, Term]]:
+    kind = "depthwise" if layer.is_depthwise else "spatial" if layer.is_spatial else "pointwise"
+    yield kind, Term(layer.macs, layer.axes, layer.op)
+    yield "weights", Term(layer.weights, layer.axes, layer.op)
+    yield "calls", Term(1, [], layer.op)
+    yield from (("maps", term) for term in layer.maps)

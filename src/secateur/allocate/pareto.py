@@ -15,7 +15,6 @@ import numpy as np
 from secateur.allocate.cost import Cost
 from secateur.allocate.target import Target
 from secateur.calibration import EngineConfig
-from secateur.transforms import Block
 
 
 class ParetoFront:
@@ -40,12 +39,11 @@ class ParetoFront:
             )
             self._plans += [entry for entry in found if entry[1] <= limit]
 
-    def under(self, limit: float) -> tuple[np.ndarray, list[Block]]:
-        """The widths, and the blocks to remove."""
+    def under(self, limit: float) -> tuple[float, np.ndarray]:
+        """The damage, and widths for `Target.plan`."""
         replace(self._target, limit=limit).require_reachable()
-        *_, plan = min((entry for entry in self._plans if entry[1] <= limit), key=lambda entry: entry[:2])
-        gone = [block for block in self._target.blocks if not plan[block.last_group]]
-        return np.where(plan, plan, self._target.cost.sizes), gone
+        damage, _, widths = min((x for x in self._plans if x[1] <= limit), key=lambda x: x[:2])
+        return damage, widths
 
 
 def pareto_plans(

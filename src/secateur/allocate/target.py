@@ -1,16 +1,17 @@
 """A ceiling on a cost, which need not be used up, and the widths from which to meet it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from secateur.allocate.cost import Cost
 from secateur.errors import BudgetError
-from secateur.graph import Graph, Group
-from secateur.transforms import Block
+from secateur.graph import Graph, Group, Layer
+from secateur.transforms import Block, Factorise, Freedom, Plan, RemoveBlocks, Resize
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,35 @@ class Target:
     """Round narrow groups and deep cuts more finely than `round_to`, since each channel then matters more."""
     by_rates: bool = False
     """Graded widths must follow each group's rate, which a step of 8 cannot in a group under 32."""
+    smaller: Mapping[Resize, Cost] = field(default_factory=dict)
+    """The same cost at each smaller input that is allowed, from the largest down."""
+
+    @classmethod
+    def of(
+        cls, graph: Graph, freedom: Freedom, measure: Callable[[Graph, Sequence[Layer]], Cost]
+    ) -> "Target":
+        """With a limit that needs no cut."""
+        cost = measure(graph, freedom.factors)
+        smaller = {resize: measure(resized, freedom.factors) for resize, resized in freedom.sizes.items()}
+        return cls(graph, cost, cost.whole, blocks=freedom.blocks, smaller=smaller)
+
+    def at(self, resize: Resize) -> "Target":
+        """With the input's size settled."""
+        return replace(self, cost=self.smaller.get(resize, self.cost), smaller={})
+
+    def plan(
+        self, importance: Mapping[Group, np.ndarray], widths: np.ndarray, resize: Resize, **notes: Any
+    ) -> Plan:
+        """`widths` has the ranks after the channels, and a 0 for the last group of each block that goes."""
+        gone, count = [x for x in self.blocks if not widths[x.last_group]], len(self.graph.groups)
+        ranks = {
+            group.name: int(rank)
+            for group, rank in zip(self.cost.groups[count:], widths[count:], strict=True)
+            if rank < group.size and not group.name.startswith(tuple(f"{x.name}." for x in gone))
+        }
+        selection = self.graph.best(importance, np.where(widths, widths, self.cost.sizes)[:count])
+        others = RemoveBlocks([x.name for x in gone]), Factorise(ranks)
+        return Plan.keeping(self.graph, selection, *others, resize, **notes)
 
     @cached_property
     def options(self) -> list[np.ndarray]:
@@ -45,7 +75,7 @@ class Target:
             rounded = set(group.widths(min(self.round_to, multiple)))
             return [x for x in group.widths() if x in rounded or x == 4 or (fine and x < 16)]
 
-        return [np.array(widths(group)) for group in self.graph.groups]
+        return [np.array(widths(group)) for group in self.cost.groups]
 
     @property
     def narrowest(self) -> np.ndarray:
@@ -53,9 +83,19 @@ class Target:
 
     @cached_property
     def least(self) -> float:
+        if self.smaller:
+            return min(self.at(resize).least for resize in (Resize(), *self.smaller))
+        return self.cost_with_blocks(self.cheapest)
+
+    @property
+    def cheapest(self) -> np.ndarray:
+        """Widths for `plan`. A layer that is narrow enough is cheaper whole than split."""
         widths = self.narrowest
+        for group in range(len(self.graph.groups), len(widths)):
+            if self.cost.along(widths[None], group, widths[[group]]).item() >= 0:
+                widths[group] = self.cost.sizes[group]
         widths[[block.last_group for block in self.blocks]] = 0
-        return self.cost_with_blocks(widths)
+        return widths
 
     @cached_property
     def cost_with_blocks(self) -> Cost:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from secateur.data import Samples
 from secateur.errors import SecateurError
 from secateur.methods import METHODS, Job, Method, method_named
 from secateur.methods.base import Notes
-from secateur.search.size import cost_for, size_target
+from secateur.search.size import size_target
 from secateur.tasks import Loss, Task
 from secateur.train import Checkpoints, Training
 from secateur.transforms import Plan
@@ -98,9 +99,9 @@ def compare(
 
 def _targets(job: Job, budgets: list[Budget], round_to: int | None) -> dict[Budget, Target]:
     """The loosest first, so that a stepwise method can carry on from one to the next."""
-    measure = cost_for(job, budgets[0].kind)
-    ordered = sorted(budgets, key=lambda budget: -budget.limit(measure.whole))
-    targets = {budget: size_target(job, measure, budget.limit(measure.whole), round_to) for budget in ordered}
+    whole = size_target(job, budgets[0].kind, round_to)
+    ordered = sorted(budgets, key=lambda budget: -budget.limit(whole.limit))
+    targets = {budget: replace(whole, limit=budget.limit(whole.limit)) for budget in ordered}
     for target in targets.values():
         target.require_reachable()
     return targets

@@ -32,6 +32,21 @@ class EngineConfig(Settings):
     lasting_share: float = 0.2
     """Of the first layer's damage, what outlasts the refits of all later layers."""
 
+    input_damping: float = 0.001
+    """Of a split layer's input moment, as a share of its mean diagonal."""
+    gradient_damping: float = 0.03
+    """The same for its gradient moment, which has seen only one direction for each sample."""
+    gradient_shrinkage: float = 0.1
+    """Times the outputs for each sample: how far that moment's correlations are distrusted."""
+    rank_weight: float = 1
+    """Of the damage from a lower rank, beside that from lost channels."""
+    resolution_samples: int = 128
+    """For the damage from each smaller input."""
+    resolution_weight: float = 1
+    """Of that damage. It is measured in full, and much of it is harmless."""
+    factor_steps: int = 6
+    """Conjugate gradient steps that refit a split layer's first half to its second."""
+
     pareto_plans: int = 1024
     """Kept at each step, which spaces the front about 0.1% of the cost apart."""
     pareto_sweeps: int = 3

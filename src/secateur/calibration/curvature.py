@@ -5,7 +5,7 @@ e in x then moves the output by about eᵀGe. G is the gradient factor of K-FAC 
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 
 import torch
@@ -20,6 +20,8 @@ from secateur.data import Samples
 from secateur.tasks import Task
 
 Observer = Callable[[InputStats, torch.Tensor, torch.Tensor], None]
+Watcher = Callable[[torch.Tensor, torch.Tensor], Callable[[torch.Tensor], None]]
+"""It is shown an operator's first input and its result, and gives what is to be shown that result's gradient."""
 
 
 class Curvature:
@@ -47,8 +49,9 @@ class Curvature:
 
 
 def collect_curvature(
-    calibration: Calibration, task: Task, samples: Samples
+    calibration: Calibration, task: Task, samples: Samples, watchers: Mapping[int, Watcher] = {}
 ) -> tuple[Statistics, list[Curvature]]:
+    """`watchers`, by operator, share the passes."""
     statistics = empty_statistics(calibration)
     curvatures = {stats: Curvature(stats) for stats in statistics.values()}
 
@@ -56,7 +59,7 @@ def collect_curvature(
         curvatures[stats].observe(values, gradient, samples)
 
     for recorded in calibration.passes(samples, "Gathering statistics"):
-        back_propagate(recorded, task, statistics, partial(observe, recorded.batch.size))
+        back_propagate(recorded, task, statistics, partial(observe, recorded.batch.size), watchers)
     heap.trim()
     for curvature in curvatures.values():
         curvature.finish()
@@ -64,11 +67,18 @@ def collect_curvature(
 
 
 @torch.enable_grad()
-def back_propagate(recorded: RecordedBatch, task: Task, statistics: Statistics, observer: Observer) -> None:
-    """Show `observer` each consumer's x and g."""
+def back_propagate(
+    recorded: RecordedBatch,
+    task: Task,
+    statistics: Statistics,
+    observer: Observer,
+    watchers: Mapping[int, Watcher] = {},
+) -> None:
+    """Show `observer` the x and g of each consumer in `statistics`."""
     consumers = defaultdict(list)
     for key, consumer, _ in keyed_consumers(recorded.path):
-        consumers[consumer.op].append((statistics[key], recorded.input_of(consumer)))
+        if key in statistics:
+            consumers[consumer.op].append((statistics[key], recorded.input_of(consumer)))
     tape, judged = recorded.program.tape, judged_values(recorded)
     run, anchor = DifferentiableRun(recorded.program, recorded.batch), torch.zeros((), requires_grad=True)
     outputs, inner = [], judged - set(tape.outputs)
@@ -76,14 +86,21 @@ def back_propagate(recorded: RecordedBatch, task: Task, statistics: Statistics, 
         own: dict[int, torch.Tensor] = {}
         for stats, value in consumers[index]:
             own[value] = Tap.apply(own.get(value, run[value]), anchor, partial(observer, stats))
-        outputs += [x.clone() for v, x in zip(op.outputs, run.step(own), strict=True) if v in inner]
+        if index in watchers and not (source := own.get(op.inputs[0], run[op.inputs[0]])).requires_grad:
+            own[op.inputs[0]] = source + anchor
+        results = run.step(own)
+        if index in watchers:
+            with torch.no_grad():
+                hook = watchers[index](source.detach(), results[0].detach())
+            results[0].register_hook(hook)
+        outputs += [x.clone() for v, x in zip(op.outputs, results, strict=True) if v in inner]
     outputs += [run[value] for value in sorted(judged - inner)]  # after any writes to them
     if outputs := [output for output in outputs if output.requires_grad and output.numel()]:
         noise = torch.Generator(outputs[0].device).manual_seed(recorded.seed)
-        run.backward(outputs, [_direction(task, x.detach(), noise) for x in outputs], anchor)
+        run.backward(outputs, [direction(task, x.detach(), noise) for x in outputs], anchor)
 
 
-def _direction(task: Task, output: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
+def direction(task: Task, output: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
     """Scaled so that each output weighs the same, whatever its size and units."""
     signs = task.projection(output, torch.empty_like(output).bernoulli_(generator=noise).mul_(2).sub_(1))
     finite = output.nan_to_num(0, 0, 0)

@@ -44,7 +44,10 @@ class Samples:
         return self.example().target is not None
 
     def unlabelled(self) -> "Samples":
-        return replace(self, read=lambda batches: (replace(x, target=None) for x in self.read(batches)))
+        return self.mapped(lambda batch: replace(batch, target=None))
+
+    def mapped(self, change: Callable[[Batch], Batch]) -> "Samples":
+        return replace(self, read=lambda batches: map(change, self.read(batches)))
 
     def stream(self, batches: Iterable[list[int]]) -> Iterator[Batch]:
         for batch in self.read(batches):

@@ -1,6 +1,6 @@
 """A model's channel groups, and selections of their channels."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -81,6 +81,8 @@ class Graph:
     paths: list[ExecutionPath]
     """The example's way through the model in eval mode, then any branches that reach other layers."""
     batch_size: int
+    ignored: Collection[str] = ()
+    """The submodules that the user wants left as they are."""
 
     @property
     def path(self) -> ExecutionPath:
@@ -126,6 +128,11 @@ class Graph:
 
     def sliced(self, model: nn.Module, selection: Selection, *, share_uncut: bool = False) -> nn.Module:
         return slice_tensors(model, self.slices(selection), share_uncut=share_uncut)
+
+    def resized(self, path: ExecutionPath) -> "Graph":
+        """The same groups, with the sizes of another pass that ran the same operators."""
+        macs = [replace(own, count=other.count) for own, other in zip(self.path.macs, path.macs, strict=True)]
+        return replace(self, paths=[replace(self.path, tape=path.tape, macs=macs)])
 
     def after(self, selection: Selection) -> "Graph":
         """The graph of the cut model, with its groups in the same order. Its tapes keep the old sizes."""

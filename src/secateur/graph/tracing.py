@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
@@ -30,7 +30,7 @@ def trace(model: nn.Module, example: Batch, ignore: Collection[str] = ()) -> Gra
     seeds = count()
     while not all(tracer.survives_trial(next(seeds)) for _ in range(tracer.trials_needed())):
         tracer.link()
-    return tracer.graph
+    return replace(tracer.graph, ignored=ignore)
 
 
 def verify(graph: Graph, selection: Selection, pruned: nn.Module, example: Batch) -> None:

@@ -7,6 +7,7 @@ removal, r splits into one uncorrelated term per channel, so one backward pass g
 curve. Cutting and running the model for each group and width would take thousands.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,17 +16,22 @@ import torch
 
 from secateur import distributed
 from secateur.calibration import Calibration, Curvature, InputStats, Statistics
-from secateur.calibration.curvature import back_propagate
+from secateur.calibration.curvature import Watcher, back_propagate
 from secateur.calibration.products import product, require_finite
 from secateur.data import Samples
-from secateur.graph import Graph, Group
+from secateur.graph import Graph, Group, Layer
 from secateur.tasks import Task
 
 AllTerms = dict[InputStats, "Terms"]
 
 
 def damage_curves(
-    calibration: Calibration, task: Task, samples: Samples, statistics: Statistics, terms: AllTerms
+    calibration: Calibration,
+    task: Task,
+    samples: Samples,
+    statistics: Statistics,
+    terms: AllTerms,
+    watchers: Mapping[int, Watcher] = {},
 ) -> list[np.ndarray]:
     """For each group, the squared relative change of the output after 0, 1, 2... removals.
 
@@ -36,7 +42,7 @@ def damage_curves(
     total, seen = torch.zeros(len(graph.owners), dtype=torch.float64, device=device), 0
     for recorded in calibration.passes(samples, "Measuring damage"):
         change = total.new_zeros(recorded.batch.size, len(graph.owners))
-        back_propagate(recorded, task, statistics, partial(_add_change, change, terms))
+        back_propagate(recorded, task, statistics, partial(_add_change, change, terms), watchers)
         total += torch.cat([own.cumsum(1) for own in change.split(sizes, 1)], 1).square().sum(0)
         seen += recorded.batch.size
     require_finite(distributed.total(total))
@@ -51,13 +57,14 @@ def uncorrelated_terms(graph: Graph, curvatures: list[Curvature], orders: list[n
     return {curvature.stats: Terms.of(curvature, graph, turn) for curvature in curvatures}
 
 
-def lasting_shares(graph: Graph, of_first_layer: float) -> list[float]:
-    """How much of each group's damage is likely to outlast the repair: each later refit undoes some."""
+def lasting_shares(graph: Graph, of_first_layer: float, factors: Sequence[Layer] = ()) -> list[float]:
+    """How much of each group's damage, then each rank's, outlasts the repair: each later refit undoes some."""
     depths: dict[Group, list[float]] = {group: [] for group in graph.groups}
     for place, layer in enumerate(graph.layers, 1):
         for group in [] if layer.depthwise else graph.groups_on(layer.inputs):
             depths[group].append(place / len(graph.layers))
-    return [of_first_layer ** (1 - np.mean(own or [1])) for own in depths.values()]
+    of_ranks = ([(graph.layers.index(layer) + 1) / len(graph.layers)] for layer in factors)
+    return [of_first_layer ** (1 - np.mean(own or [1])) for own in (*depths.values(), *of_ranks)]
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,27 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import ParetoFront, Target
-from secateur.calibration import DEFAULTS, Calibration, EngineConfig, Statistics, collect_curvature
+from secateur.budget import FREEDOMS
+from secateur.calibration import (
+    DEFAULTS,
+    Calibration,
+    EngineConfig,
+    KroneckerFactors,
+    Statistics,
+    collect_curvature,
+)
 from secateur.data.splits import CALIBRATION_SAMPLES
 from secateur.graph import Group
 from secateur.importance import Importance, OptimalBrainSurgeon
 from secateur.importance.damage import damage_curves, lasting_shares, uncorrelated_terms
+from secateur.importance.ranks import RankDamage
+from secateur.importance.resolution import ResolutionDamage
 from secateur.methods.base import Method, Notes
 from secateur.methods.job import Job
+from secateur.progress import track
 from secateur.reconstruct import refit
 from secateur.settings import Settings
-from secateur.transforms import Plan, RemoveBlocks
+from secateur.transforms import Plan, Resize
 
 _CURVE_POINTS = 33
 
@@ -28,13 +39,16 @@ class _Scores:
     statistics: Statistics
     importance: dict[Group, np.ndarray]
     damage: list[np.ndarray]
+    """Of each group, then of each rank."""
+    factors: list[KroneckerFactors]
+    resolution: ResolutionDamage
     fronts: dict[Hashable, ParetoFront] = field(default_factory=dict)
     """One serves all the targets that differ only in their limit."""
 
 
 @dataclass(frozen=True)
 class Auto(Method, Settings):
-    removes_blocks: ClassVar[bool] = True
+    freedoms: ClassVar = FREEDOMS
 
     samples: int = CALIBRATION_SAMPLES
     """The most calibration samples to use."""
@@ -50,31 +64,50 @@ class Auto(Method, Settings):
         calibration = Calibration(job.model, graph, samples, config)
         held_out = min(config.damage_samples, -(-len(samples) // 3))
         fitted = samples[: max(1, min(config.statistics_samples, len(samples) - held_out))]
-        statistics, curvatures = collect_curvature(calibration, job.task, fitted)
+        factors = [KroneckerFactors(layer, calibration) for layer in job.freedom.factors]
+        watchers = {x.layer.op: x.watch for x in factors}
+        statistics, curvatures = collect_curvature(calibration, job.task, fitted, watchers)
         importance = self.importance.of_groups(job.model, graph, curvatures, config)
         terms = uncorrelated_terms(graph, curvatures, [g.removal_order(x) for g, x in importance.items()])
         del curvatures  # their matrices are large
-        curves = damage_curves(calibration, job.task, samples[-held_out:], statistics, terms)
-        damage = [
-            x * share for x, share in zip(curves, lasting_shares(graph, config.lasting_share), strict=True)
-        ]
-        return _Scores(calibration, statistics, importance, damage)
+        ranks = {x.layer.op: RankDamage(x) for x in track(factors, "Ordering ranks")}
+        watchers = {op: x.watch for op, x in ranks.items()}
+        curves = damage_curves(calibration, job.task, samples[-held_out:], statistics, terms, watchers)
+        curves += [config.rank_weight * x.curve() for x in ranks.values()]
+        shares = lasting_shares(graph, config.lasting_share, job.freedom.factors)
+        damage = [curve * share for curve, share in zip(curves, shares, strict=True)]
+        resolution = ResolutionDamage(calibration, job.task, samples[: config.resolution_samples])
+        return _Scores(calibration, statistics, importance, damage, factors, resolution)
 
     def allocate(self, job: Job, scores: _Scores, target: Target) -> Plan:
+        target.require_reachable()
+        found: list[tuple[float, Resize, np.ndarray]] = []
+        for resize in (x for x in (Resize(), *target.smaller) if target.at(x).least <= target.limit):
+            shrinking = self.config.resolution_weight * scores.resolution(resize)
+            if found and shrinking > min(x[0] for x in found):
+                break
+            damage, widths = self._front(scores, target.at(resize)).under(target.limit)
+            found.append((shrinking + damage, resize, widths))
+        _, resize, widths = min(found, key=lambda x: x[0])
+        curves = {group.name: _points(x) for group, x in zip(job.graph.groups, scores.damage, strict=False)}
+        notes = {"calibration_samples": len(scores.calibration.samples), "damage": curves}
+        if target.smaller:
+            notes["input_sizes"] = [{"size": x.size or "whole", "damage": total} for total, x, _ in found]
+        return target.plan(scores.importance, widths, resize, **notes)
+
+    def reconstruct(self, job: Job, scores: _Scores, plan: Plan, model: nn.Module) -> None:
+        """With a smaller input, the original runs at that size too: its full-size maps are worse targets."""
+        calibration, resize = scores.calibration, plan[Resize]
+        if resize.size:
+            samples = calibration.samples.mapped(resize)
+            calibration = Calibration(job.model, job.freedom.sizes[resize], samples, self.config)
+        refit(calibration, plan, model, scores.statistics, scores.factors)
+
+    def _front(self, scores: _Scores, target: Target) -> ParetoFront:
         choices = target.cost, target.round_to, target.graded, *target.blocks
         if choices not in scores.fronts:
             scores.fronts[choices] = ParetoFront(target, scores.damage, self.config)
-        widths, blocks = scores.fronts[choices].under(target.limit)
-        return Plan.keeping(
-            job.graph,
-            job.graph.best(scores.importance, widths),
-            RemoveBlocks([block.name for block in blocks]),
-            calibration_samples=len(scores.calibration.samples),
-            damage={g.name: _points(curve) for g, curve in zip(job.graph.groups, scores.damage, strict=True)},
-        )
-
-    def reconstruct(self, job: Job, scores: _Scores, plan: Plan, model: nn.Module) -> None:
-        refit(scores.calibration, plan, model, scores.statistics)
+        return scores.fronts[choices]
 
 
 def _points(curve: np.ndarray) -> Notes:

@@ -16,7 +16,7 @@ from secateur.methods.job import Job
 from secateur.reconstruct import refit
 from secateur.train import History, Teacher, Training, fit
 from secateur.train.distillation import distance
-from secateur.transforms import Plan
+from secateur.transforms import Plan, Resize
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,8 @@ class Method(ABC):
     """By default the class's own, in lower case."""
     default_epochs: ClassVar[float] = 0
     needs_validation: ClassVar[bool] = False
-    removes_blocks: ClassVar[bool] = False
+    freedoms: ClassVar[tuple[str, ...]] = ()
+    """What its plans can change besides channel counts, by the names that `allow` takes."""
     slow_to_allocate: ClassVar[bool] = False
     """A search for speed then times even cuts first, and asks for a plan only near the end."""
 
@@ -67,6 +68,7 @@ class Method(ABC):
         """The finished model."""
         model = plan.apply(job.model)
         self.reconstruct(job, scores, plan, model)
+        plan[Resize].install(model)
         return model, plan.notes | self.fine_tune(job, plan, model)
 
     def reconstruct(self, job: Job, scores: Any, plan: Plan, model: nn.Module) -> None:

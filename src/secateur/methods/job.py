@@ -8,6 +8,7 @@ from secateur.data import Batch, Splits
 from secateur.graph import Graph, Placement
 from secateur.tasks import Task
 from secateur.train import Checkpoints, Training
+from secateur.transforms import Freedom
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +22,7 @@ class Job:
     """The final training. With no steps, there is none."""
     seed: int = 0
     checkpoints: Checkpoints = field(default_factory=Checkpoints)
+    freedom: Freedom = field(default_factory=Freedom)
 
     @property
     def example(self) -> Batch:

@@ -6,7 +6,7 @@ The two models run side by side, and pause at each layer. Since the layer takes 
 corrects the errors of the layers before it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -16,51 +16,79 @@ import torch
 from torch import nn
 
 from secateur import distributed
-from secateur.calibration import Calibration, InputStats, Statistics, collect_statistics, heap
+from secateur.calibration import (
+    Calibration,
+    InputStats,
+    KroneckerFactors,
+    Statistics,
+    collect_statistics,
+    heap,
+)
 from secateur.calibration.batches import for_replay
 from secateur.calibration.products import product
 from secateur.graph import Program, Run, as_blocks, copy_of, named_tensors, offsets, with_weights_of
 from secateur.graph.record import record
 from secateur.progress import track
 from secateur.reconstruct.compensation import compensate, merge_channels
+from secateur.reconstruct.factors import Split
 from secateur.reconstruct.fusion import FusedLayer, find_fused_layers
 from secateur.reconstruct.regression import Activation, regress
 from secateur.reconstruct.sampling import Aim, PausedPair, rows_at
-from secateur.transforms import Plan, RemoveBlocks, SliceChannels
+from secateur.transforms import Factorise, Plan, RemoveBlocks, SliceChannels
 
 
 def refit(
-    calibration: Calibration, plan: Plan, model: nn.Module, statistics: Statistics | None = None
+    calibration: Calibration,
+    plan: Plan,
+    model: nn.Module,
+    statistics: Statistics | None = None,
+    factors: Sequence[KroneckerFactors] = (),
 ) -> None:
-    """Set the weights of `model`, which is the original after `plan`."""
-    graph, samples = calibration.graph, calibration.samples
+    """Set the weights of `model`, which is the original after `plan`. `factors` has each split layer's.
+
+    A split layer is run as the product of its halves, so that the two models keep the same operators.
+    """
+    graph, samples, ranks = calibration.graph, calibration.samples, plan[Factorise].ranks
     stays, student = graph.survivors(plan.selection), copy_of(calibration.model)
-    if stays.all() and not plan[RemoveBlocks].names:
+    if stays.all() and not (plan[RemoveBlocks].names or ranks):
         return
     statistics = statistics or collect_statistics(
         calibration, samples[: calibration.config.compensation_samples]
     )
     compensate(student, graph, statistics, stays)
     student = for_replay(plan[SliceChannels].apply(student))
+    splits = {
+        x.layer.op: Split(x, ranks[x.layer.name], torch.from_numpy(stays[x.layer.outputs]))
+        for x in factors
+        if x.layer.name in ranks
+    }
     if len(graph.paths) == 1:  # refitting to one branch's samples would harm the other branches
         with torch.no_grad():
-            _Refit(calibration, student, plan, statistics).run()
+            _Refit(calibration, student, plan, statistics, splits).run()
         heap.trim()
     with_weights_of(student, model)
+    for name, split in ((x.factors.layer.name, x) for x in splits.values()):
+        split.fill(model.get_submodule(name), student.get_submodule(name))
 
 
 class _Refit:
     def __init__(
-        self, calibration: Calibration, student: nn.Module, plan: Plan, statistics: Statistics
+        self,
+        calibration: Calibration,
+        student: nn.Module,
+        plan: Plan,
+        statistics: Statistics,
+        splits: dict[int, Split],
     ) -> None:
         self.calibration, self.student, self.blocks = calibration, student, plan[RemoveBlocks]
+        self.splits = splits
         self.statistics, self.config, graph = statistics, calibration.config, calibration.graph
         self.tape, self.stays = graph.path.tape, graph.survivors(plan.selection)
         self.tensors, self.offsets = named_tensors(student), offsets(graph)
         fused_layers, self.order = find_fused_layers(graph.path)
         gone = {op for call in self.blocks.calls(self.tape) for op in call.ops}
         cut = {consumer.op for consumer in graph.path.consumers if not self.stays[consumer.units].all()}
-        first = min(gone | cut, default=len(self.order))
+        first = min(gone | cut | splits.keys(), default=len(self.order))
         self.fused_layers = [
             fused for fused in fused_layers if fused.ops[-1] >= first and gone.isdisjoint(fused.ops)
         ]
@@ -101,10 +129,13 @@ class _Refit:
         rows = rows_at(fused, pairs, weight, self._aim(fused), groups, self.config)
         if rows is None:
             return
-        target = as_blocks(weight, replace(layer, groups=groups)).movedim(2, -1)
-        has_offset = layer.weight in self.offsets
-        weights, shift = regress(rows, target.flatten(2).mT, self._activation(fused), has_offset, self.config)
-        target.copy_(weights.mT.reshape(target.shape))
+        has_offset, activation = layer.weight in self.offsets, self._activation(fused)
+        if split := self.splits.get(layer.op):
+            shift = split.regress(rows, weight, activation, has_offset)
+        else:
+            target = as_blocks(weight, replace(layer, groups=groups)).movedim(2, -1)
+            weights, shift = regress(rows, target.flatten(2).mT, activation, has_offset, self.config)
+            target.copy_(weights.mT.reshape(target.shape))
         if has_offset:
             self.offsets[layer.weight].add(self.student, shift.flatten())
 

@@ -47,9 +47,10 @@ def regress(
     activation: Activation | None,
     intercept: bool,
     config: EngineConfig,
+    known_gram: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Better `weights`, and a constant to add to their product. It overwrites `rows`."""
-    problem = _Problem(rows, weights, activation, intercept)
+    problem = _Problem(rows, weights, activation, intercept, known_gram)
     prior = problem.rescaled(weights)
     fit, solver = _with_best_ridge(problem, prior, config)
     best = _better(prior, fit)
@@ -86,7 +87,12 @@ def _better(fit: _Fit, rival: _Fit) -> _Fit:
 
 class _Problem:
     def __init__(
-        self, rows: RegressionData, weights: torch.Tensor, activation: Activation | None, intercept: bool
+        self,
+        rows: RegressionData,
+        weights: torch.Tensor,
+        activation: Activation | None,
+        intercept: bool,
+        known_gram: torch.Tensor | None,
     ) -> None:
         self.rows, self.intercept = rows, intercept
         self.count = sum(distributed.gathered(rows.fitted))
@@ -100,7 +106,9 @@ class _Problem:
         self.all_x = None
         if weights.shape[1] > self.count:  # with fewer rows than unknowns, the dual system is the smaller
             self.all_x = torch.cat([part.to(self.x.device) for part in distributed.gathered(self.x)], 1)
-        self.gram = distributed.total(gram(self.x)) if self.all_x is None else gram(self.all_x.mT)
+            self.gram = gram(self.all_x.mT)
+        else:
+            self.gram = distributed.total(gram(self.x)) if known_gram is None else known_gram
 
     def rescaled(self, weights: torch.Tensor) -> _Fit:
         """Cuts upstream shrink the signal. Restoring each output's gain takes a single unknown."""

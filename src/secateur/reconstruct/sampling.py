@@ -8,9 +8,9 @@ import torch
 
 from secateur import distributed
 from secateur.calibration import EngineConfig, heap
+from secateur.calibration.patches import Patches
 from secateur.graph import Op, Run
 from secateur.reconstruct.fusion import FusedLayer
-from secateur.reconstruct.patches import Patches
 from secateur.reconstruct.regression import RegressionData
 
 _OUTPUT_TABLES = 8

@@ -1,8 +1,11 @@
 """Budgets in MACs, parameters or channels."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from secateur.allocate import Target, cost
+from secateur.graph import Graph, Layer
 from secateur.methods import Job
 from secateur.search.base import Choice, Search
 
@@ -11,19 +14,20 @@ class SizeSearch(Search):
     """Nothing is timed, so the same seed always gives the same plan."""
 
     def __post_init__(self) -> None:
-        measure = cost_for(self.job, self.budget.kind)
-        self._target = size_target(self.job, measure, self.budget.limit(measure.whole), self.round_to)
+        target = size_target(self.job, self.budget.kind, self.round_to)
+        self._target = replace(target, limit=self.budget.limit(target.cost.whole))
         self._target.require_reachable()
 
     def choose(self, scores: Any) -> Choice:
         return Choice(self.method.allocate(self.job, scores, self._target), {"round_to": self.round_to})
 
 
-def cost_for(job: Job, kind: str) -> cost.Cost:
-    if kind == "keep_params":
-        return cost.parameters(job.graph, job.model)
-    return cost.channels(job.graph) if kind == "keep_channels" else cost.macs(job.graph)
+def size_target(job: Job, kind: str, round_to: int | None) -> Target:
+    """Its limit is yet to be set."""
 
+    def measure(graph: Graph, factors: Sequence[Layer]) -> cost.Cost:
+        if kind == "keep_params":
+            return cost.parameters(graph, job.model, factors)
+        return cost.channels(graph, factors) if kind == "keep_channels" else cost.macs(graph, factors)
 
-def size_target(job: Job, measure: cost.Cost, limit: float, round_to: int | None) -> Target:
-    return Target(job.graph, measure, limit, round_to or 16, graded=not round_to)
+    return replace(Target.of(job.graph, job.freedom, measure), round_to=round_to or 16, graded=not round_to)

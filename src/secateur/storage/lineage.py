@@ -10,7 +10,7 @@ from secateur.models import Origin
 from secateur.transforms import Plan
 from secateur.transforms.base import require, require_fields
 
-FORMAT = 1
+FORMAT = 2
 MAX_CUTS = 1000
 
 _ATTRIBUTE = "_secateur_plan"
@@ -31,7 +31,7 @@ class Lineage:
     def from_json(cls, plan: Any) -> "Lineage":
         version = plan.get("format") if isinstance(plan, dict) else None
         require(type(version) is int and version >= 1, "not a Secateur plan")
-        require(version == FORMAT, f"format {version} is newer than this release reads; upgrade Secateur")
+        require(version <= FORMAT, f"format {version} is newer than this release reads; upgrade Secateur")
         require_fields(plan, "the plan", format=int, origin=dict | None, cuts=list)
         require(len(plan["cuts"]) <= MAX_CUTS, f"a plan holds at most {MAX_CUTS} cuts")
         origin = None if plan["origin"] is None else Origin.from_json(plan["origin"])

@@ -60,6 +60,10 @@ class Task:
         """From random `signs`, a direction v with E[(v · change)²] the harm of a small change of `output`."""
         return signs
 
+    def change(self, output: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        """The part of a large difference that matters."""
+        return output - wanted
+
     def distance(self, output: Any, wanted: Any) -> list[torch.Tensor]:
         """The error of each output tensor that has a match among the original's."""
         return [relative_error(*pair) for pair in paired(output, wanted)]

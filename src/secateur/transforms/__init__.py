@@ -3,4 +3,7 @@
 from secateur.transforms.base import Transform
 from secateur.transforms.blocks import Block, RemoveBlocks, find_blocks
 from secateur.transforms.channels import SliceChannels
+from secateur.transforms.factors import Factorise
+from secateur.transforms.freedom import Freedom
 from secateur.transforms.plan import Plan
+from secateur.transforms.resolution import Resize

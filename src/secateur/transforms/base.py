@@ -1,11 +1,14 @@
 """One kind of edit to a model's architecture."""
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
 
 from torch import nn
 
 from secateur.errors import SecateurError
+
+Edit = TypeVar("Edit")
 
 
 class Transform(ABC):
@@ -37,3 +40,8 @@ def require_fields(record: Any, what: str, **types: Any) -> None:
 def require(holds: bool, problem: str) -> None:
     if not holds:
         raise SecateurError(problem)
+
+
+def those_that_work(edits: list[Edit], works: Callable[[list[Edit]], bool]) -> list[Edit]:
+    """Usually all do, which takes one trial."""
+    return edits if not edits or works(edits) else [edit for edit in edits if works([edit])]

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from secateur.graph import Graph, Op, Tape
 from secateur.graph.record import record
 from secateur.graph.slicing import slice_tensors
 from secateur.graph.tape import Call, Ref, aten
-from secateur.transforms.base import Transform, require
+from secateur.transforms.base import Transform, require, those_that_work
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,7 @@ def find_blocks(model: nn.Module, graph: Graph, example: Batch) -> list[Block]:
         inner = np.setdiff1d(graph.owners[last.inputs], [-1, *graph.owners[last.outputs]])
         if len(inner) == 1:
             blocks.append(Block(call, int(inner[0])))
-    if not blocks or _runs_without(model, path.tape, example, blocks):
-        return blocks
-    return [block for block in blocks if _runs_without(model, path.tape, example, [block])]
+    return those_that_work(blocks, partial(_runs_without, model, path.tape, example))
 
 
 def _output_size(tape: Tape, op: int) -> int:

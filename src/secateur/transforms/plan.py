@@ -12,8 +12,10 @@ from secateur.graph.tracing import path_of
 from secateur.transforms.base import Transform, require_fields
 from secateur.transforms.blocks import RemoveBlocks
 from secateur.transforms.channels import SliceChannels
+from secateur.transforms.factors import Factorise
+from secateur.transforms.resolution import Resize
 
-TRANSFORMS: tuple[type[Transform], ...] = (SliceChannels, RemoveBlocks)
+TRANSFORMS: tuple[type[Transform], ...] = (SliceChannels, RemoveBlocks, Factorise, Resize)
 """In the order in which they apply."""
 
 T = TypeVar("T", bound=Transform)
@@ -47,13 +49,15 @@ class Plan:
 
     def trace(self, model: nn.Module, graph: Graph, example: Batch) -> ExecutionPath:
         """A pass of the edited model, from which its costs are counted."""
-        script = None if self[RemoveBlocks].names else graph.path.tape
-        return path_of(model, example, script)
+        script = None if self[RemoveBlocks].names or self[Factorise].ranks else graph.path.tape
+        return path_of(model, self[Resize](example), script)
 
     def to_json(self) -> dict[str, Any]:
         return {key: value for kind in TRANSFORMS for key, value in self[kind].to_json().items()}
 
     @classmethod
     def from_json(cls, record: Any) -> "Plan":
+        """A transform whose fields are absent changes nothing."""
+        record = cls().to_json() | record if isinstance(record, dict) else record
         require_fields(record, "a cut", **{key: x for kind in TRANSFORMS for key, x in kind.fields.items()})
         return cls([kind.from_json(record) for kind in TRANSFORMS])

@@ -52,6 +52,13 @@ class Classification(Task):
         signs = signs * (shares * output.shape[1]).sqrt()
         return signs - _COMMON_SHARE * shares * signs.sum(1, keepdim=True)
 
+    def change(self, output: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        """A gain on a sample's scores changes no prediction, and a smaller input often brings one."""
+        if not _are_scores(output):
+            return output - wanted
+        got, want = (x - x.mean(1, True) for x in (output, wanted))
+        return got * want.norm(dim=1, keepdim=True) / (got.norm(dim=1, keepdim=True) + 1e-12) - want
+
     def distance(self, output: Any, wanted: Any) -> list[torch.Tensor]:
         pairs = [(_centred(x), _centred(y)) for x, y in paired(output, wanted)]
         return [relative_error(*pair) for pair in pairs]

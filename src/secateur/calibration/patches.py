@@ -1,17 +1,21 @@
 """The inputs that a layer sees at chosen output positions: rows of its least-squares problem."""
 
 from math import prod
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from secateur.graph import Op
 
+Geometry = Op | dict[str, Any]
+"""It gives a convolution's `stride`, `padding` and `dilation`."""
+
 
 class Patches:
-    def __init__(self, op: Op, x: torch.Tensor, kernel: tuple[int, ...], share: float) -> None:
+    def __init__(self, op: Geometry, x: torch.Tensor, kernel: tuple[int, ...], share: float) -> None:
         """Choose this share of the positions, for inputs shaped like `x`."""
-        self._dim = -1 - len(kernel)
+        self._dim, self._taps = -1 - len(kernel), prod(kernel)
         positions = x.movedim(self._dim, -1).shape[:-1]
         sources = torch.arange(prod(positions), device=x.device).view(positions)
         if kernel:
@@ -25,11 +29,13 @@ class Patches:
         sources = sources[self.positions].flatten()
         self._sources, self._padding = sources.clamp(min=0), (sources < 0).nonzero().flatten()
 
-    def inputs(self, x: torch.Tensor, out: torch.Tensor) -> None:
-        """Fill `out`, which is (rows, kernel positions, channels)."""
+    def inputs(self, x: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+        """As (rows, kernel positions, channels)."""
+        out = x.new_empty(len(self.positions), self._taps, x.shape[self._dim]) if out is None else out
         rows = out.flatten(0, 1)
         torch.index_select(_table(x, self._dim), 0, self._sources, out=rows)
         rows.index_fill_(0, self._padding, 0)
+        return out
 
     def outputs(self, y: torch.Tensor, dim: int) -> torch.Tensor:
         return _table(y, dim).index_select(0, self.positions)
@@ -39,7 +45,7 @@ def _table(tensor: torch.Tensor, dim: int) -> torch.Tensor:
     return tensor.movedim(dim, -1).reshape(-1, tensor.shape[dim])
 
 
-def _windows(sources: torch.Tensor, op: Op, kernel: tuple[int, ...]) -> torch.Tensor:
+def _windows(sources: torch.Tensor, op: Geometry, kernel: tuple[int, ...]) -> torch.Tensor:
     """Slide the convolution's window over a map of input positions. Padding reads as -1."""
 
     def each(name: str) -> list[int]:

@@ -1,0 +1,147 @@
+"""Refit a layer that is to be split: the halves P and Q that come closest to its best dense weights W.
+
+    minimise Σ over rows x of ‖x (W − PQ)‖², in the metric of the outputs' gradient
+
+P starts from the decomposition that ordered the ranks. That takes a kernel's columns to be independent, so
+alternating least squares then corrects it. Last, Q is regressed like any other layer.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from secateur import distributed
+from secateur.calibration import EngineConfig, KroneckerFactors
+from secateur.calibration.kronecker import damped
+from secateur.calibration.products import gram, product
+from secateur.importance.ranks import gradient_metric, leading_factors
+from secateur.reconstruct.regression import Activation, RegressionData, regress
+from secateur.transforms.factors import as_matrix, as_weight, kernel_of
+
+
+@dataclass(eq=False)
+class Split:
+    factors: KroneckerFactors
+    rank: int
+    kept: torch.Tensor
+    """Whether each of the layer's outputs stays."""
+    _halves: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def regress(
+        self, rows: RegressionData, weight: torch.Tensor, activation: Activation | None, intercept: bool
+    ) -> torch.Tensor:
+        """Set `weight` to the halves' product, and give a constant to add to the output."""
+        metric, config = gradient_metric(self.factors, self.kept.to(weight.device)), self.factors.config
+        first, second, shift = _regressed(rows, weight, self.rank, metric, activation, intercept, config)
+        self._halves = first, second
+        weight.copy_(as_weight(product(first, second), weight.shape))
+        return shift
+
+    @torch.no_grad()
+    def fill(self, halves: Any, whole: Any) -> None:
+        """With too few samples to regress on, a plain decomposition has to do."""
+        matrix = as_matrix(whole.weight)
+        metrics = (torch.eye(size, device=matrix.device) for size in matrix.shape)
+        for half, part in zip(
+            halves, self._halves or leading_factors(matrix, *metrics, self.rank), strict=True
+        ):
+            half.weight.copy_(as_weight(part, half.weight.shape))
+        if whole.bias is not None:
+            halves[1].bias.copy_(whole.bias)
+
+
+def _regressed(
+    rows: RegressionData,
+    weight: torch.Tensor,
+    rank: int,
+    gradients: torch.Tensor,
+    activation: Activation | None,
+    intercept: bool,
+    config: EngineConfig,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    (height, width), outputs = kernel_of(weight.shape), len(weight)
+    count = sum(distributed.gathered(rows.fitted))
+    # With a kernel's columns outermost, P applies to each of them alike.
+    x = rows.x[0].unflatten(1, (height, width, -1)).transpose(1, 2).flatten(1)
+    old = _by_column(as_matrix(weight), width)
+    mean = distributed.total(x[: rows.fitted].sum(0, keepdim=True)) / count * intercept
+    rows = replace(rows, x=x.sub_(mean)[None], base=rows.base.add_(mean @ old * rows.slope))
+    moment = distributed.total(gram(x[: rows.fitted]))
+    dense = old
+    if DENSE:
+        own = replace(rows, base=rows.base.clone())
+        dense = regress(own, old[None], activation, intercept, config, moment[None])[0][0]
+    moment = damped(moment, RIDGE * len(moment) / count, config.input_damping)
+
+    blocks = moment.view(width, -1, width, len(moment) // width)
+    inputs = blocks.diagonal(0, 0, 2).mean(-1)
+    matrix = dense.view(width, -1, outputs).transpose(0, 1).flatten(1)
+    first = leading_factors(matrix, inputs, gradients, rank)[0]
+    wanted = product(moment, dense)
+    second = _best_second(first, moment, wanted)
+    for _ in range(ROUNDS if width > 1 else 0):
+        metric = gradients.view(width, outputs, width, outputs).diagonal(0, 0, 2).mean(-1)
+        first = _better_first(first, second, moment, inputs, wanted, metric, config.factor_steps)
+        second = _best_second(first, moment, wanted)
+
+    # Uncorrelated channels of equal variance suit both the ridge and a later quantisation.
+    root = torch.linalg.cholesky(damped(product(product(first.T, inputs), first), 0, 1e-6).double()).float()
+    first = torch.linalg.solve_triangular(root.T, first, upper=True, left=False)
+    second = (root.T @ second.view(width, -1, outputs)).flatten(0, 1)
+    between = product(x.view(-1, len(first)), first).view(1, len(x), -1)
+    (second,), (shift,) = regress(replace(rows, x=between), second[None], activation, intercept, config)
+    shift = shift + mean @ (old - _expanded(first, second))
+    balance = (second.norm() / first.norm().clamp(min=1e-30)).sqrt().clamp(min=1e-30)
+    return first * balance, second.view(width, -1, outputs).transpose(0, 1).flatten(1) / balance, shift
+
+
+DENSE, RIDGE, ROUNDS = True, 0.1, 2
+
+
+def _by_column(matrix: torch.Tensor, width: int) -> torch.Tensor:
+    """From (rows, columns × outputs) to (columns × rows, outputs)."""
+    return matrix.view(len(matrix), width, -1).transpose(0, 1).flatten(0, 1)
+
+
+def _expanded(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return torch.cat([product(first, part) for part in second.split(first.shape[1])])
+
+
+def _best_second(first: torch.Tensor, moment: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+    def through_first(matrix: torch.Tensor) -> torch.Tensor:
+        return torch.cat([product(first.T, part) for part in matrix.split(len(first))])
+
+    system = through_first(through_first(moment).T).double()
+    system.diagonal().mul_(1 + 1e-5).add_(1e-30)
+    return torch.cholesky_solve(through_first(wanted).double(), torch.linalg.cholesky_ex(system).L).float()
+
+
+def _better_first(
+    first: torch.Tensor,
+    second: torch.Tensor,
+    moment: torch.Tensor,
+    inputs: torch.Tensor,
+    wanted: torch.Tensor,
+    metric: torch.Tensor,
+    steps: int,
+) -> torch.Tensor:
+    """By conjugate gradients, preconditioned by the problem in which a kernel's columns are independent."""
+    rank, weighted = first.shape[1], product(second, metric)
+
+    def back(error: torch.Tensor) -> torch.Tensor:
+        pairs = zip(error.split(len(first)), weighted.split(rank), strict=True)
+        return torch.stack([product(part, own.T) for part, own in pairs]).sum(0)
+
+    outer = sum(product(a, b.T) for a, b in zip(weighted.split(rank), second.split(rank), strict=True))
+    left, right = (torch.linalg.inv(damped(x, 1e-4, 1e-8)) for x in (inputs, outer))
+    residual = back(wanted - product(moment, _expanded(first, second)))
+    direction, previous = torch.zeros_like(first), torch.inf
+    for _ in range(steps):
+        guess = product(product(left, residual), right)
+        size = (guess * residual).sum().clamp(min=1e-30)
+        direction, previous = guess + size / previous * direction, size
+        image = back(product(moment, _expanded(direction, second)))
+        length = size / (direction * image).sum().clamp(min=1e-30)
+        first, residual = first + length * direction, residual - length * image
+    return first

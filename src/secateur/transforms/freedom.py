@@ -1,0 +1,31 @@
+"""What may change besides channel counts."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from secateur.data import Samples
+from secateur.graph import Graph, Layer, Placement
+from secateur.transforms.blocks import Block, find_blocks
+from secateur.transforms.factors import find_factorable
+from secateur.transforms.resolution import Resize, find_sizes
+
+
+@dataclass(frozen=True, eq=False)
+class Freedom:
+    blocks: Sequence[Block] = ()
+    """Those that may go whole."""
+    factors: Sequence[Layer] = ()
+    """Those that may be split."""
+    sizes: dict[Resize, Graph] = field(default_factory=dict)
+    """The smaller inputs, from the largest down, and the graph at each."""
+
+    @classmethod
+    def find(cls, model: nn.Module, graph: Graph, samples: Samples, allow: Collection[str]) -> "Freedom":
+        example = Placement.of(model).move(samples.example())
+        return cls(
+            find_blocks(model, graph, example) if "blocks" in allow else (),
+            find_factorable(model, graph, example) if "factors" in allow else (),
+            find_sizes(model, graph, samples) if "resolution" in allow else {},
+        )
