@@ -9,6 +9,7 @@ from torch import nn
 from methods.nets import Mixed, chain, job_and_target, labelled
 from secateur.graph import Run, trials
 from secateur.methods import L1
+from secateur.tasks.classification import scoring
 
 
 class Branching(nn.Sequential):
@@ -84,17 +85,15 @@ def test_scoring_ends_once_a_rejection_is_certain(operators):
     )
 
 
-def test_only_a_collapsed_model_is_estimated_from_fewer_samples(operators):
-    job = job_of(chain(8), 1024)
-    scorer, mild, ruined = (
-        job.task.scorer(job.splits.val, job.model),
-        narrowed(job, 0),
-        copy.deepcopy(job.model),
-    )
-    whole = scorer(job.model)
-    for tensor in ruined[-1][-1].parameters():
-        tensor.data.neg_()
-    assert scorer.estimate(mild, whole) == job.task.score(mild, job.splits.val) > 50
-    operators.clear()
-    assert scorer.estimate(ruined, whole) == job.task.score(ruined, job.splits.val) == 0
-    assert operators.count("linear") == 2
+def test_a_curve_scores_only_the_samples_in_doubt(monkeypatch):
+    job, scored = job_of(chain(8), 1024), []
+    scorer = job.task.scorer(job.splits.val, job.model)
+    whole, models = scorer(job.model), [copy.deepcopy(job.model) for _ in range(15)]
+    for place, model in enumerate(models, 1):
+        model[-1][-1].bias.data[0] += place**2 / 16
+    margins = scoring._margins
+    monkeypatch.setattr(scoring, "_margins", lambda x, labels: scored.append(len(x)) or margins(x, labels))
+    curve = scorer.curve(models.__getitem__, len(models), whole)
+    assert curve == [job.task.score(model, job.splits.val) for model in models]
+    assert curve[-1] < curve[0] - 10
+    assert sum(scored) < len(models) * 1024 / 2

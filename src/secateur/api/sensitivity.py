@@ -1,6 +1,7 @@
 """`secateur.sensitivity`."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ def sensitivity(
 
     Each cut is scored on at most `samples` of `val` (or of a slice held out of `data`), or by `evaluate`:
     as it is, and after least-squares repair of the layers that read it or else `retrain_steps` of training.
-    A cut that has collapsed needs fewer samples for the same precision, and gets fewer.
+    A sample that a lighter and a deeper cut both get clearly right, or wrong, is not scored between them.
 
     Returns {"baseline": score, "metric": "accuracy" or "evaluate", "images": count or None,
     "recovery": "repair" or "retraining", "rates": [0.0, 0.05, ...],
@@ -65,23 +66,25 @@ def sensitivity(
     calibration = Calibration(original, job.graph, splits.calibration)
     recovered = retrained if retrain_steps else Compensator(calibration)
     scored = splits.val and splits.val.shuffled(seed)[:samples]
-    scorer = task.scorer(scored, original)
+    scorer = task.scorer(scored, original, like=original)
     whole = scorer(original)
 
     def curves(group: Group) -> dict[str, Any]:
         options, norms = np.array(group.widths()), l1_norms(job.model, job.graph, group)
         widths = [int(options[np.abs(options - (1 - rate) * group.size).argmin()]) for rate in RATES]
-        before, after = {group.size: whole.score}, {group.size: whole.score}
-        for width in sorted(set(widths) - {group.size}):
-            selection = {group: group.best(norms, width)}
-            before[width] = scorer.estimate(job.graph.sliced(original, selection, share_uncut=True), whole)
-            after[width] = scorer.estimate(recovered(selection), whole)
+        narrower = sorted(set(widths) - {group.size}, reverse=True)
+
+        def scores(cut: Callable[[Selection], nn.Module]) -> list[float]:
+            curve = scorer.curve(lambda i: cut({group: group.best(norms, narrower[i])}), len(narrower), whole)
+            by_width = dict(zip([group.size, *narrower], [whole.score, *curve], strict=True))
+            return [by_width[width] for width in widths]
+
         return {
             "name": group.name,
             "channels": group.size,
             "widths": widths,
-            "before": [before[width] for width in widths],
-            "after": [after[width] for width in widths],
+            "before": scores(partial(job.graph.sliced, original, share_uncut=True)),
+            "after": scores(recovered),
         }
 
     return {

@@ -1,13 +1,12 @@
 """ONNX and `torch.export` files, checked against PyTorch before they are written."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
+from secateur.backends.base import Backend, Function
 from secateur.backends.flat import Flat, exporting
 from secateur.backends.runtime import BACKENDS
 from secateur.data import Batch, tensors_in
@@ -17,7 +16,7 @@ from secateur.errors import SecateurError
 from secateur.storage import write_file
 from secateur.storage.atomic import check_file
 
-TOLERANCE = 1e-3
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05}
 """The largest difference allowed, as a share of the output's largest magnitude."""
 
 _CHECKED_SIZES = (1, 3)
@@ -36,24 +35,45 @@ def export(
 
     Other ranks than 0 write nothing, and return NaN.
     """
-    by_suffix = {backend.suffix: backend for backend in reversed(BACKENDS.values())}
-    if (backend := by_suffix.get(Path(path).suffix.lower())) is None:
-        raise SecateurError(f"{path}: an export's name must end in {' or '.join(sorted(by_suffix))}")
+    backend = backend_for(path)
     if rank() != 0:
         return torch.nan
     check_file(path, force, is_ours=backend.has_written)
-    notes = {"preprocessing": preprocessing and preprocessing.to_json(), "class_names": class_names}
-    with exporting(model, str(path)), torch.no_grad():
-        if example.listed:
-            raise SecateurError("its input is a list, which has no batch axis")
-        flat = Flat(model, example)
-        content, reopened = backend.export(flat, json.dumps(notes))
-        difference = max(_checked(flat, reopened, size) for size in _CHECKED_SIZES)
-    write_file(path, content, force, is_ours=backend.has_written)
+    file, difference = exported(
+        Flat(model, example), backend, notes_of(preprocessing, class_names), str(path)
+    )
+    write_file(path, file, force, is_ours=backend.has_written)
     return difference
 
 
-def _checked(flat: Flat, reopened: Callable[..., Any], size: int) -> float:
+def backend_for(path: str | Path) -> Backend:
+    by_suffix = {backend.suffix: backend for backend in reversed(BACKENDS.values())}
+    if (backend := by_suffix.get(Path(path).suffix.lower())) is None:
+        raise SecateurError(f"{path}: an export's name must end in {' or '.join(sorted(by_suffix))}")
+    return backend
+
+
+def notes_of(preprocessing: Preprocessing | None, class_names: list[str] | None) -> str:
+    return json.dumps(
+        {"preprocessing": preprocessing and preprocessing.to_json(), "class_names": class_names}
+    )
+
+
+def exported(
+    flat: Flat, backend: Backend, notes: str, name: str, *, checks: bool = True
+) -> tuple[bytes, float]:
+    """The file, and its largest relative difference from PyTorch."""
+
+    def check(reopened: Function) -> float:
+        return max(_checked(flat, reopened, size) for size in _CHECKED_SIZES)
+
+    with exporting(flat.model, name), torch.no_grad():
+        if flat.example.listed:
+            raise SecateurError("its input is a list, which has no batch axis")
+        return backend.export(flat, notes, check if checks else None)
+
+
+def _checked(flat: Flat, reopened: Function, size: int) -> float:
     """The largest relative difference at this batch size. Each side gets its own inputs to overwrite."""
     expected, actual = tensors_in(flat(*flat.inputs(size))), tensors_in(reopened(*flat.inputs(size)))
     if [x.shape for x in expected] != [x.shape for x in actual]:
@@ -64,6 +84,6 @@ def _checked(flat: Flat, reopened: Callable[..., Any], size: int) -> float:
         if want.numel()
     ]
     worst = torch.stack(differences).max().item()
-    if not worst <= TOLERANCE:  # NaN fails too
+    if not worst <= TOLERANCES[flat.dtype]:  # NaN fails too
         raise SecateurError(f"its outputs differ from PyTorch's by {worst:.2%} at batch size {size}")
     return worst

@@ -17,11 +17,15 @@ from secateur.graph import plain_copy, set_mode
 
 
 class Flat(nn.Module):
-    """A float32 copy on the CPU. Without its own output types, an export needs none of the model's source."""
+    """A copy on the CPU. Without its own output types, an export needs none of the model's source.
 
-    def __init__(self, model: nn.Module, example: Batch) -> None:
+    It takes and gives float32, whatever the `dtype` in which it computes.
+    """
+
+    def __init__(self, model: nn.Module, example: Batch, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.model = plain_copy(model).to("cpu").float()
+        model, self.dtype = plain_copy(model).to("cpu"), dtype
+        self.model = model.half() if dtype == torch.float16 else model.float()
         self.example = example.to(torch.device("cpu"))
         self.eval()
 
@@ -32,8 +36,9 @@ class Flat(nn.Module):
         return self
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
-        supply = iter(inputs)
+        supply = (x if self.dtype == torch.float32 or not x.is_floating_point() else x.half() for x in inputs)
         outputs = tensors_in(self.example.map_inputs(lambda _: next(supply)).run(self.model))
+        outputs = [x.float() if x.dtype == torch.float16 else x for x in outputs]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def inputs(self, batch_size: int) -> tuple[torch.Tensor, ...]:

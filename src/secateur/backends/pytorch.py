@@ -7,19 +7,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from torch import nn
 
-from secateur.backends.base import METADATA, TRACED_SIZE, Backend, Exported, Runner
-from secateur.backends.flat import Flat
-from secateur.data import Batch
-from secateur.graph import Placement, plain_copy, set_mode
+from secateur.backends.base import METADATA, TRACED_SIZE, Backend, Check, Executable, Function, Runner
+from secateur.backends.flat import Flat, resized
+from secateur.graph import copy_of
 from secateur.precision import with_tf32_convolutions
 
 
 class PyTorch(Backend):
-    name, suffix, cpu_only = "torch", ".pt2", False
+    name, suffix, cpu_only, runs_files = "torch", ".pt2", False, False
+    precisions = "float32", "float16"
 
-    def export(self, flat: Flat, notes: str) -> Exported:
+    def export(self, flat: Flat, notes: str, check: Check | None) -> tuple[bytes, float]:
         axes = flat.batch_axes(torch.export.Dim.DYNAMIC)
         program = torch.export.export(flat, flat.inputs(TRACED_SIZE), dynamic_shapes=axes)
         program.example_inputs = None  # they are the user's images
@@ -28,7 +27,7 @@ class PyTorch(Backend):
         file = io.BytesIO()
         torch.export.save(program, file, extra_files={METADATA: notes})
         content = file.getvalue()
-        return content, torch.export.load(io.BytesIO(content)).module()
+        return content, check(torch.export.load(io.BytesIO(content)).module()) if check else 0.0
 
     def has_written(self, path: Path) -> bool:
         try:
@@ -37,9 +36,13 @@ class PyTorch(Backend):
         except zipfile.BadZipFile:
             return False
 
-    def runner(self, model: nn.Module, batch: Batch, device: torch.device, threads: int) -> Runner:
-        model = set_mode(plain_copy(model).to(device), training=False)
-        batch = batch.to(device, Placement.of(model).dtype)
+    def function(self, executable: Executable, device: torch.device) -> Function:
+        flat = copy_of(executable.flat).to(device)
+        return lambda *inputs: flat(*(x.to(device) for x in inputs))
+
+    def runner(self, executable: Executable, batch_size: int, device: torch.device, threads: int) -> Runner:
+        model = copy_of(executable.flat.model).to(device)
+        batch = resized(executable.flat.example, batch_size).to(device, executable.flat.dtype)
 
         def run() -> object:
             with self.timing(threads), with_tf32_convolutions(), torch.inference_mode():

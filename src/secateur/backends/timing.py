@@ -44,7 +44,7 @@ def benchmark(
         times = {i: _seconds_per_call(runners[i], turn - warm[i] / 2, clock) for i in order}
         rounds.append([times[i] for i in sorted(times)])
     columns = np.array(rounds).T
-    return [_summary(column, columns[0]) for column in columns]
+    return [summary(column, columns[0]) for column in columns]
 
 
 def _seconds_per_call(run: Runner, at_least: float, clock: Clock) -> float:
@@ -56,10 +56,10 @@ def _seconds_per_call(run: Runner, at_least: float, clock: Clock) -> float:
             return elapsed / calls
 
 
-def _summary(seconds: np.ndarray, baseline: np.ndarray) -> Latency:
+def summary(seconds: np.ndarray, baseline: np.ndarray) -> Latency:
     low, median, high = np.quantile(1000 * seconds, [0.25, 0.5, 0.75]).tolist()
     ratios = np.sort(baseline / seconds)
     # How many ratios fall below the true median is binomial, whatever the noise is like.
-    outside = int((len(ratios) - 1 - 1.96 * len(ratios) ** 0.5) / 2)
+    outside = max(0, int((len(ratios) - 1 - 1.96 * len(ratios) ** 0.5) / 2))
     interval = (float(ratios[outside]), float(ratios[-1 - outside]))
     return Latency(median, (low, high), float(np.median(ratios)), interval, len(ratios))

@@ -5,7 +5,7 @@ e in x then moves the output by about eᵀGe. G is the gradient factor of K-FAC 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property, partial
 
 import torch
@@ -21,7 +21,7 @@ from secateur.tasks import Task
 
 Observer = Callable[[InputStats, torch.Tensor, torch.Tensor], None]
 Watcher = Callable[[torch.Tensor, torch.Tensor], Callable[[torch.Tensor], None]]
-"""It is shown an operator's first input and its result, and gives what is to be shown that result's gradient."""
+"""Shown a value and its operator's first input, it gives what is to be shown that value's gradient."""
 
 
 class Curvature:
@@ -51,7 +51,7 @@ class Curvature:
 def collect_curvature(
     calibration: Calibration, task: Task, samples: Samples, watchers: Mapping[int, Watcher] = {}
 ) -> tuple[Statistics, list[Curvature]]:
-    """`watchers`, by operator, share the passes."""
+    """`watchers`, by value, share the passes."""
     statistics = empty_statistics(calibration)
     curvatures = {stats: Curvature(stats) for stats in statistics.values()}
 
@@ -59,7 +59,7 @@ def collect_curvature(
         curvatures[stats].observe(values, gradient, samples)
 
     for recorded in calibration.passes(samples, "Gathering statistics"):
-        back_propagate(recorded, task, statistics, partial(observe, recorded.batch.size), watchers)
+        back_propagate(recorded, task, watchers, statistics, partial(observe, recorded.batch.size))
     heap.trim()
     for curvature in curvatures.values():
         curvature.finish()
@@ -70,9 +70,9 @@ def collect_curvature(
 def back_propagate(
     recorded: RecordedBatch,
     task: Task,
-    statistics: Statistics,
-    observer: Observer,
-    watchers: Mapping[int, Watcher] = {},
+    watchers: Mapping[int, Watcher],
+    statistics: Mapping[Hashable, InputStats] = {},
+    observer: Observer = lambda *_: None,
 ) -> None:
     """Show `observer` the x and g of each consumer in `statistics`."""
     consumers = defaultdict(list)
@@ -86,13 +86,13 @@ def back_propagate(
         own: dict[int, torch.Tensor] = {}
         for stats, value in consumers[index]:
             own[value] = Tap.apply(own.get(value, run[value]), anchor, partial(observer, stats))
-        if index in watchers and not (source := own.get(op.inputs[0], run[op.inputs[0]])).requires_grad:
+        watching = [watchers.get(value) for value in recorded.path.tape.ops[index].outputs]
+        if any(watching) and not (source := own.get(op.inputs[0], run[op.inputs[0]])).requires_grad:
             own[op.inputs[0]] = source + anchor
         results = run.step(own)
-        if index in watchers:
-            with torch.no_grad():
-                hook = watchers[index](source.detach(), results[0].detach())
-            results[0].register_hook(hook)
+        for watcher, result in zip(watching, results, strict=True):
+            if watcher and result.requires_grad:
+                result.register_hook(watcher(result.detach(), source.detach()))
         outputs += [x.clone() for v, x in zip(op.outputs, results, strict=True) if v in inner]
     outputs += [run[value] for value in sorted(judged - inner)]  # after any writes to them
     if outputs := [output for output in outputs if output.requires_grad and output.numel()]:

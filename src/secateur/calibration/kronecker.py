@@ -1,7 +1,7 @@
 """The metric in which a split layer's error counts: an error E of its matrix moves the output by tr(EᵀA E G).
 
-A is the second moment of the input's k×1 patches, and G that of the 1×k patches of the output's gradient. They
-are the two factors of K-FAC (Martens and Grosse 2015), taken at the channels between the halves.
+A is the second moment of the input's k×1 patches, and G that of the 1×k patches of the output's gradient.
+They are the two factors of K-FAC (Martens and Grosse 2015), taken at the channels between the halves.
 """
 
 from collections.abc import Callable
@@ -24,11 +24,12 @@ class KroneckerFactors:
         module: Any = calibration.model.get_submodule(layer.name)
         self.weight, self.bias = module.weight, module.bias
         op, is_linear = calibration.graph.path.tape.ops[layer.op], self.weight.ndim == 2
+        self.result = op.outputs[0]
         self.halves = [] if is_linear else half_geometries(op, kernel_of(self.weight.shape))
         self.inputs, self.gradients = (self.weight.new_zeros(n, n) for n in matrix_shape(self.weight.shape))
         self.samples = 0
 
-    def watch(self, source: torch.Tensor, _: torch.Tensor) -> Callable[[torch.Tensor], None]:
+    def watch(self, _: torch.Tensor, source: torch.Tensor) -> Callable[[torch.Tensor], None]:
         self.samples += len(source)
         self._add(self.inputs, source, self.halves[0] if self.halves else {})
         return self._add_gradient

@@ -61,6 +61,13 @@ class Run:
         twin.values = copy.deepcopy(self.values)  # some operators write in place
         return twin
 
+    def keep_samples(self, kept: torch.Tensor) -> None:
+        """Go on with these alone, if all that is held has a row for each sample and shares no memory."""
+        values = self.values.values()
+        are_apart = len({x.untyped_storage().data_ptr() for x in values}) == len(values)
+        if kept.any() and are_apart and all(x.shape[:1] == kept.shape for x in values):
+            self.values = {number: _own_copy(x[kept]) for number, x in self.values.items()}
+
     def until(self, index: int | None) -> None:
         """Stop before this operator, or at the end."""
         while self.next_op != index:

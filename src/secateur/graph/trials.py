@@ -43,10 +43,13 @@ class Trials:
     def __len__(self) -> int:
         return len(self._spans)
 
-    def outputs(self, model: nn.Module, parent: nn.Module) -> Iterator[tuple[Any, Any]]:
+    def outputs(
+        self, model: nn.Module, parent: nn.Module, chosen: torch.Tensor | None = None
+    ) -> Iterator[tuple[Any, Any]]:
         """The output tensors and the target of each of this process's batches.
 
         The activations that `model` shares with `parent` are kept for the next variant.
+        Outputs may be left out for the samples that are not `chosen`.
         """
         device, shared = next(model.parameters()).device, cache(_shared_operators)
         room = CACHED_BYTES // distributed.world_size()
@@ -56,6 +59,10 @@ class Trials:
             paused = self._paused.pop(place, None)
             batch = paused.batch if paused else next(fresh).to(device)
             signature = paused.signature if paused else batch.signature
+            if chosen is not None and paused and not chosen[self._spans[place]].any():
+                self._paused[place], room = paused, room - paused.bytes
+                yield None, batch.target
+                continue
             program, parents = (self._program(x, batch, signature) for x in (model, parent))
             if program is None or parents is None:
                 with torch.no_grad():
@@ -71,6 +78,8 @@ class Trials:
                 paused = _Paused(batch, signature, run)
                 if (room := room - paused.bytes) >= 0:
                     self._paused[place], run = paused, run.fork()
+                if chosen is not None and self._stand_ins[signature][1] is None:
+                    run.keep_samples(chosen[self._spans[place]].to(device))
                 run.until(None)
             yield [run[value] for value in program.tape.outputs], batch.target
 

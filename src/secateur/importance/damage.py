@@ -42,7 +42,7 @@ def damage_curves(
     total, seen = torch.zeros(len(graph.owners), dtype=torch.float64, device=device), 0
     for recorded in calibration.passes(samples, "Measuring damage"):
         change = total.new_zeros(recorded.batch.size, len(graph.owners))
-        back_propagate(recorded, task, statistics, partial(_add_change, change, terms), watchers)
+        back_propagate(recorded, task, watchers, statistics, partial(_add_change, change, terms))
         total += torch.cat([own.cumsum(1) for own in change.split(sizes, 1)], 1).square().sum(0)
         seen += recorded.batch.size
     require_finite(distributed.total(total))
@@ -58,7 +58,7 @@ def uncorrelated_terms(graph: Graph, curvatures: list[Curvature], orders: list[n
 
 
 def lasting_shares(graph: Graph, of_first_layer: float, factors: Sequence[Layer] = ()) -> list[float]:
-    """How much of each group's damage, then each rank's, outlasts the repair: each later refit undoes some."""
+    """How much of each group's damage, then each rank's, outlasts the repair. Later refits undo some."""
     depths: dict[Group, list[float]] = {group: [] for group in graph.groups}
     for place, layer in enumerate(graph.layers, 1):
         for group in [] if layer.depthwise else graph.groups_on(layer.inputs):

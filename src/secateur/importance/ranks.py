@@ -53,7 +53,7 @@ class RankDamage:
         self._second = as_weight(second, (len(weight), size - 1, 1, width)[: weight.ndim]).contiguous()
         self._total, self._samples = weight.new_zeros(size - 1, dtype=torch.float64), 0
 
-    def watch(self, source: torch.Tensor, result: torch.Tensor) -> Callable[[torch.Tensor], None]:
+    def watch(self, result: torch.Tensor, source: torch.Tensor) -> Callable[[torch.Tensor], None]:
         first, second = ({k: v for k, v in x.items() if k != "kernel_size"} for x in self._halves or ({}, {}))
         layer, dim = (F.conv2d, -3) if self._halves else (F.linear, -1)
         between, result = layer(source, self._first, **first), result.clone()

@@ -65,13 +65,13 @@ class Auto(Method, Settings):
         held_out = min(config.damage_samples, -(-len(samples) // 3))
         fitted = samples[: max(1, min(config.statistics_samples, len(samples) - held_out))]
         factors = [KroneckerFactors(layer, calibration) for layer in job.freedom.factors]
-        watchers = {x.layer.op: x.watch for x in factors}
+        watchers = {x.result: x.watch for x in factors}
         statistics, curvatures = collect_curvature(calibration, job.task, fitted, watchers)
         importance = self.importance.of_groups(job.model, graph, curvatures, config)
         terms = uncorrelated_terms(graph, curvatures, [g.removal_order(x) for g, x in importance.items()])
         del curvatures  # their matrices are large
-        ranks = {x.layer.op: RankDamage(x) for x in track(factors, "Ordering ranks")}
-        watchers = {op: x.watch for op, x in ranks.items()}
+        ranks = {x.result: RankDamage(x) for x in track(factors, "Ordering ranks")}
+        watchers = {value: x.watch for value, x in ranks.items()}
         curves = damage_curves(calibration, job.task, samples[-held_out:], statistics, terms, watchers)
         curves += [config.rank_weight * x.curve() for x in ranks.values()]
         shares = lasting_shares(graph, config.lasting_share, job.freedom.factors)

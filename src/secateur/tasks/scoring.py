@@ -28,6 +28,6 @@ class Scorer:
         score = self._score(model)
         return Scored(model, score, parent.score - score if parent else 0.0)
 
-    def estimate(self, model: nn.Module, parent: Any) -> float:
-        """The score, perhaps from fewer samples if the model has collapsed."""
-        return self(model).score
+    def curve(self, cut: Callable[[int], nn.Module], count: int, parent: Any) -> list[float]:
+        """The scores of `count` ever deeper cuts of the parent, which `cut` makes by their places."""
+        return [self(cut(place)).score for place in range(count)]

@@ -1,8 +1,8 @@
 """Split a layer in two, with few channels between the halves (Jaderberg et al. 2014; Tai et al. 2016).
 
 See a convolution's weights as a matrix M, with a row for each (kernel row, input) and a column for each
-(kernel column, output). Any M = PQ is then a k×1 convolution followed by a 1×k one, and the rank is the number
-of channels between them. For a 1×1 or linear layer, that is plain low rank.
+(kernel column, output). Any M = PQ is then a k×1 convolution followed by a 1×k one, and the rank is the
+number of channels between them. For a 1×1 or linear layer, that is plain low rank.
 """
 
 from collections import Counter
