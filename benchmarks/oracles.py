@@ -127,7 +127,7 @@ def replay_error(model, batch):
         run = Run(Program(tape), batch)
         run.until(None)
         expected = tensors_in(batch.map_inputs(torch.clone).run(copy_of(model)))
-    return max(map(relative_error, expected, [run[value] for value in tape.outputs]))
+    return max(map(relative_error, expected, [run[value] for value in tape.outputs], strict=True))
 
 
 def relative_error(expected, actual):

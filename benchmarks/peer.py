@@ -48,7 +48,7 @@ class Peer:
         def accuracy(setting):
             try:
                 model = self.cut_to(setting, lambda cut: self.keeps(cut) <= keep_macs, round_to, steps=5)
-            except (RuntimeError, IndexError):  # it cannot cut streams that have zero-padded shortcuts
+            except RuntimeError, IndexError:  # it cannot cut streams that have zero-padded shortcuts
                 return 0
             recalibrate(model, self.samples[: count // 2])
             return evaluate(model, self.samples[count // 2 : count]).accuracy

@@ -94,7 +94,10 @@ def _check(spec, model, shapes, method, runtime, row):
     _require(
         all(x.isfinite().all() or not y.isfinite().all() for x, y in zip(outputs, full, strict=True)), "NaN"
     )
-    _require(all(map(torch.equal, outputs, _counted(reloaded, other)[0])), "reloading changed the outputs")
+    _require(
+        all(map(torch.equal, outputs, _counted(reloaded, other)[0], strict=True)),
+        "reloading changed the outputs",
+    )
     _require_training_step(result.model, Batch((*inputs(2).args, *architectures.targets(spec, 2))))
 
 
@@ -152,7 +155,7 @@ def _require_training_step(model, batch):
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, norm_type=float("inf"))
     torch.optim.SGD(model.parameters(), lr=0.01).step()
     _require(all(parameter.isfinite().all() for parameter in model.parameters()), "training gave NaN")
-    _require(not all(map(torch.equal, before, model.parameters())), "training changed nothing")
+    _require(not all(map(torch.equal, before, model.parameters(), strict=True)), "training changed nothing")
 
 
 def _require(condition, fault):

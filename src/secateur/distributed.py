@@ -2,14 +2,12 @@
 
 import gc
 from collections.abc import Callable, Sequence
-from typing import TypeVar, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
 from secateur.errors import SecateurError
-
-T = TypeVar("T")
 
 
 def world_size() -> int:
@@ -20,7 +18,7 @@ def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
 
-def share(work: Sequence[T]) -> Sequence[T]:
+def share[T](work: Sequence[T]) -> Sequence[T]:
     """This process's part of `work`. It may be empty."""
     return work[rank() :: world_size()]
 
@@ -32,7 +30,7 @@ def total(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def gathered(value: T) -> list[T]:
+def gathered[T](value: T) -> list[T]:
     """Every process's value, by rank."""
     values = [value] * world_size()
     if len(values) > 1:
@@ -40,7 +38,7 @@ def gathered(value: T) -> list[T]:
     return values
 
 
-def agreed(value: T) -> T:
+def agreed[T](value: T) -> T:
     """The first process's value."""
     box = [value]
     if world_size() > 1:
@@ -48,7 +46,7 @@ def agreed(value: T) -> T:
     return box[0]
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """The first process does the work while the others wait, and all get its result or its refusal."""
     outcome: T | SecateurError | None = None
     if rank() == 0:

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, get_args
 
 from secateur.errors import SecateurError
 
-_KINDS: dict[Any, str] = {
-    bool: "true or false",
-    int: "a whole number of 0 or more",
-    float: "a number of 0 or more",
+_KINDS: dict[Any, tuple[Any, str]] = {
+    bool: (bool, "true or false"),
+    int: (Integral, "a whole number of 0 or more"),
+    float: (Real, "a number of 0 or more"),
 }
 
 
@@ -23,10 +23,9 @@ class Settings:
         for field in fields(self):  # type: ignore[arg-type]
             value, (kind, *_) = getattr(self, field.name), get_args(field.type) or [field.type]
             if kind in _KINDS and (value is not None or field.default is not None):
-                is_kind = isinstance(value, {int: Integral, float: Real}.get(kind, bool)) and (
-                    kind is bool
-                ) == isinstance(value, bool)
-                self.require(field.name, is_kind and 0 <= value < math.inf, _KINDS[kind])
+                accepted, wanted = _KINDS[kind]
+                is_kind = isinstance(value, accepted) and (kind is bool) == isinstance(value, bool)
+                self.require(field.name, is_kind and 0 <= value < math.inf, wanted)
 
     def require(self, setting: str, holds: bool, wanted: str) -> None:
         if not holds:

@@ -71,7 +71,7 @@ def test_the_plan_has_the_least_damage_under_the_ceiling(shape, seed):
     damage, plans = curves(target, seed), np.array(list(product(*target.options)))
     front, macs = front_of(target, damage), chain_macs(plans)
     for limit in np.linspace(macs.min(), macs.max(), 9):
-        widths, _ = front.under(limit)
+        _, widths = front.under(limit)
         assert chain_macs(widths[None]) <= limit
         assert harm(damage, widths) == pytest.approx(harm(damage, plans[macs <= limit]).min(), abs=1e-6)
 

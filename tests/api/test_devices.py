@@ -12,10 +12,10 @@ from methods.nets import Mixed, chain, labelled, quick_methods, trained
 from torch import nn
 
 import secateur
-from secateur.backends import Stopwatch
 from secateur.calibration.batches import samples_that_fit
 from secateur.cli import session
 from secateur.data import Batch
+from secateur.deploy import Builder
 from secateur.graph import trace
 from secateur.graph.record import record
 from secateur.graph.tape import execute
@@ -76,7 +76,7 @@ def test_the_pretend_device_fails_where_cuda_does(mistake):
 def test_a_device_does_not_move_the_default_timing():
     with pretend_device() as device:
         job = prepare(chain(4), labelled(), Auto(), device=device)
-        assert Stopwatch(job.model, job.example, None)._runtime == secateur.Runtime("onnxruntime", "cpu")
+        assert Builder(job, None).runtime == secateur.Runtime("onnxruntime", "cpu")
 
 
 @pytest.mark.parametrize(("free", "samples"), [(300 << 20, 100), (80 << 30, 3072)])

@@ -5,12 +5,18 @@ import pytest
 import torch
 from torch import nn
 
-from secateur.backends import Runtime
+from secateur.backends import Executable, Flat, Runtime
+from secateur.backends.exporting import exported
 from secateur.backends.timing import MIN_ROUNDS, benchmark
 from secateur.data import Batch, tensors_in
 from secateur.errors import SecateurError
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def built(runtime, model, example):
+    flat, backend = Flat(model, example), runtime.backend
+    return Executable(flat, exported(flat, backend, "{}", "ONNX")[0] if backend.runs_files else None)
 
 
 class Machine:
@@ -53,6 +59,7 @@ def test_the_ratio_survives_drift_and_stalls():
     "runtime",
     [
         Runtime("onnxruntime", "cpu", 3, 2),
+        Runtime("openvino", "cpu", 3, 2),
         Runtime("torch", "cpu", 3, 2),
         pytest.param(Runtime("torch", "cuda", 3), marks=needs_cuda),
     ],
@@ -60,8 +67,8 @@ def test_the_ratio_survives_drift_and_stalls():
 )
 def test_a_runner_runs_the_model_in_eval_mode(runtime, capfd):
     model, x = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)), torch.randn(2, 3, 8, 8)
-    run = runtime.runner(model, Batch((x,)))
-    output = torch.as_tensor(run()[0]) if runtime.name == "onnxruntime" else tensors_in(run())[0].cpu()
+    run = runtime.runner(built(runtime, model, Batch((x,))))
+    output = torch.as_tensor(run()[0]) if runtime.backend.runs_files else tensors_in(run())[0].cpu()
     assert model.training
     torch.testing.assert_close(output, model.eval()(x[[0, 1, 0]]), atol=1e-2, rtol=0)
     assert capfd.readouterr() == ("", "")
@@ -71,7 +78,7 @@ def test_torch_gets_the_threads_asked_for_and_gives_them_back():
     seen, model, before = set(), nn.Linear(2, 2), torch.get_num_threads()
     model.register_forward_hook(lambda *_: seen.add(torch.get_num_threads()))
     runtime = Runtime("torch", threads=before + 1)
-    runtime.benchmark([runtime.runner(model, Batch((torch.ones(1, 2),)))], seconds=0)
+    runtime.benchmark([built(runtime, model, Batch((torch.ones(1, 2),)))], seconds=0)
     assert (seen, torch.get_num_threads()) == ({before + 1}, before)
 
 
@@ -82,11 +89,23 @@ def test_a_model_that_onnx_cannot_express_still_runs_in_torch():
 
     example = Batch((torch.eye(3)[None],))
     with pytest.raises(SecateurError, match="cannot export Eigenvalues to ONNX"):
-        Runtime("onnxruntime").runner(Eigenvalues(), example)
-    assert Runtime("torch").runner(Eigenvalues(), example)().tolist() == [[1, 1, 1]]
+        built(Runtime(), Eigenvalues(), example)
+    assert Runtime("torch").runner(built(Runtime("torch"), Eigenvalues(), example))().tolist() == [[1, 1, 1]]
 
 
-@pytest.mark.parametrize("settings", [{"name": "tensorrt"}, {"device": "cuda"}, {"threads": 0}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"name": "tensorrt"},
+        {"device": "cuda"},
+        {"threads": 0},
+        {"precision": "int4"},
+        {"name": "torch", "precision": "int8"},
+        {"name": "torch", "measure": "timer"},
+        {"measure": ""},
+        {"measure": "'open"},
+    ],
+)
 def test_a_bad_runtime_is_refused(settings):
     with pytest.raises(SecateurError):
         Runtime(**settings)
@@ -95,8 +114,8 @@ def test_a_bad_runtime_is_refused(settings):
 def test_a_model_that_onnx_cannot_express_is_refused_in_silence(capfd):
     class Spectral(torch.nn.Linear):
         def forward(self, x):
-            return torch.fft.fft(super().forward(x)).abs()
+            return torch.linalg.eigvalsh(super().forward(x).view(-1, 2, 2))
 
     with pytest.raises(SecateurError):
-        Runtime().runner(Spectral(4, 4), Batch((torch.randn(2, 4),)))
+        built(Runtime(), Spectral(4, 4), Batch((torch.randn(2, 4),)))
     assert capfd.readouterr().out == ""

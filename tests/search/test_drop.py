@@ -4,15 +4,15 @@ from jobs import prepare
 from methods.nets import chain, labelled, same_weights, trained
 
 from secateur import Runtime, SecateurError, prune
-from secateur.backends import Stopwatch
 from secateur.budget import Budget
+from secateur.deploy import Builder
 from secateur.methods import L1, Adaptive
 from secateur.search import search_for
 
 
 def chosen(job, method, points):
-    stopwatch = Stopwatch(job.model, job.example, Runtime("torch"))
-    return search_for(job, method, Budget("max_drop", points), 1, stopwatch).choose(method.score(job))
+    builder = Builder(job, Runtime("torch"))
+    return search_for(job, method, Budget("max_drop", points), 1, builder).choose(method.score(job))
 
 
 def search(model, data, method, points, **options):
@@ -27,14 +27,14 @@ def width(model):
 
 def test_finds_the_smallest_model_within_the_drop():
     choice = search(chain(40), labelled(), L1(), 13.5, evaluate=width)
-    assert width(choice.recovered[0]) == 27
+    assert width(choice.finished.model) == 27
     assert (choice.notes["drop"], choice.notes["drop_error"]) == (13, None)
 
 
 def test_prunes_nothing_if_every_cut_loses_too_much():
     model = chain(8)
     choice = search(model, labelled(), L1(), 0.5, evaluate=width)
-    assert same_weights(choice.recovered[0], model)
+    assert same_weights(choice.finished.model, model)
     assert choice.notes["drop"] == 0
 
 
@@ -44,13 +44,13 @@ def test_points_are_not_taken_from_a_score_that_is_a_fraction():
 
     with pytest.raises(SecateurError, match=r"gives 0\.8, so max_drop=1 would let it fall to 0"):
         search(chain(40), labelled(), L1(), 1, evaluate=share)
-    assert width(search(chain(40), labelled(), L1(), 0.27, evaluate=share).recovered[0]) == 27
+    assert width(search(chain(40), labelled(), L1(), 0.27, evaluate=share).finished.model) == 27
 
 
 def test_the_drop_holds_with_a_margin_for_luck():
     model, (images, labels) = trained(chain(16)), labelled(60, seed=1)
     notes = (choice := search(model, labelled(), L1(), 40, val=(images, labels))).notes
-    before, after = (m(images).argmax(1) == labels for m in (model, choice.recovered[0]))
+    before, after = (m(images).argmax(1) == labels for m in (model, choice.finished.model))
     assert notes["drop"] == pytest.approx(100 * int(before.sum() - after.sum()) / 60)
     assert notes["drop"] + 1.6 * notes["drop_error"] < notes["drop_bound"] <= 40
     lucky = [
@@ -133,7 +133,7 @@ def test_resumes_without_repeating_trials(tmp_path):
     resumed = search(model, labelled(), L1(), 20, **options)
     whole = search(model, labelled(), L1(), 20, epochs=1, evaluate=width)
     assert len(calls) == 6 + 1 + 3  # then the baseline again, and the last three of seven trials
-    assert same_weights(resumed.recovered[0], whole.recovered[0])
+    assert same_weights(resumed.finished.model, whole.finished.model)
     assert resumed.notes == whole.notes
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import secateur
 from secateur.allocate import latency, probes
 from secateur.allocate.latency import KINDS, LatencyModel, fitted, latency_model
-from secateur.backends import Latency, Runtime, Stopwatch, Timing
+from secateur.backends import Executable, Flat, Latency, Runtime
 from secateur.errors import BudgetError
 from secateur.methods import L1, Auto
 from secateur.search import speed
@@ -35,15 +35,12 @@ def milliseconds(model):
 @pytest.fixture
 def machine(monkeypatch):
     def install(duration):
-        def timed(self, model, seconds=0):
-            before, after = duration(self._model), duration(model)
-            return Timing(
-                self._runtime,
-                *(Latency(t, (t, t), before / t, (before / t,) * 2, 9) for t in (before, after)),
-            )
+        def timed(self, executables, seconds):
+            times = [duration(x.flat.model) for x in executables]
+            return [Latency(t, (t, t), times[0] / t, (times[0] / t,) * 2, 9) for t in times]
 
-        monkeypatch.setattr(Stopwatch, "__call__", timed)
-        monkeypatch.setattr(speed, "latency_model", lambda _: MACS_ONLY)
+        monkeypatch.setattr(Runtime, "benchmark", timed)
+        monkeypatch.setattr(speed, "latency_model", lambda *_: MACS_ONLY)
 
     return install
 
@@ -65,30 +62,29 @@ def test_the_promise_holds_though_the_latency_model_is_wrong(machine, method, ra
 @pytest.mark.parametrize("method", [Auto, L1])
 def test_a_timing_that_falls_short_repeats_no_repair_or_training(machine, monkeypatch, method):
     machine(milliseconds)
-    timed, finals, recovered = Stopwatch.__call__, [], []
+    timed, finals, recovered = Runtime.benchmark, [], []
 
-    def slower_at_first(self, model, seconds=0):
-        timing = timed(self, model)
+    def slower_at_first(self, executables, seconds):
+        before, after = timed(self, executables, seconds)
         finals.extend([seconds] * (seconds == speed._FINAL_SECONDS))
-        return replace(timing, after=replace(timing.after, speedup=1.1)) if len(finals) == 1 else timing
+        return [before, replace(after, speedup=1.1) if len(finals) == 1 else after]
 
     class Counted(method):
         def recover(self, *arguments):
             recovered.append(True)
             return super().recover(*arguments)
 
-    monkeypatch.setattr(Stopwatch, "__call__", slower_at_first)
+    monkeypatch.setattr(Runtime, "benchmark", slower_at_first)
     prune(network(), speedup=1.2, method=Counted(), epochs=1)
-    assert (len(finals), len(recovered)) == (2, 1)
+    assert (len(finals), len(recovered)) == (3, 1)  # two drafts, and what ships
 
 
-def test_a_resumed_run_keeps_the_plan_and_the_timing(machine, tmp_path):
+def test_a_resumed_run_keeps_the_plan(machine, tmp_path):
     model, results = network(), []
-    for duration in (milliseconds, lambda model: 1):
+    for duration in (milliseconds, lambda model: milliseconds(model) ** 3):
         machine(duration)
         torch.manual_seed(0)
         results.append(prune(model, speedup=1.2, epochs=1, checkpoints=tmp_path))
-    assert results[0].report["latency"] == results[1].report["latency"]
     torch.testing.assert_close(*(x.model.state_dict() for x in results), atol=0, rtol=0)
 
 
@@ -120,7 +116,7 @@ def test_no_timing_changes_the_plan_for_a_size_budget(machine):
 def test_the_search_stops_near_the_aim_on_a_noisy_machine():
     noise = np.random.default_rng(0)
     limit, _ = speed.search_limit(
-        lambda x: noise.normal(1, 0.01) / (0.3 + 0.7 * x**0.5), 0.01, 1, 2.7, aim=1.5
+        lambda x: noise.normal(1, 0.01) / (0.3 + 0.7 * x**0.5), (0.01, 2.7), (1, 1), aim=1.5
     )
     assert 1 / (0.3 + 0.7 * limit**0.5) == pytest.approx(1.52, abs=0.05)
 
@@ -138,11 +134,15 @@ def test_the_fit_recovers_a_machines_prices_and_its_preferred_multiple():
 
 def test_a_runtime_is_measured_once_and_again_if_its_file_is_spoilt(monkeypatch):
     calls, runtime = [], Runtime("torch", batch_size=7)
+
+    def build(model, example):
+        return Executable(Flat(model, example))
+
     monkeypatch.setattr(
         latency, "fitted", lambda time: calls.append(time([(probes.basic, 4, 4)])) or MACS_ONLY
     )
-    assert latency_model(runtime) == latency_model(runtime) == MACS_ONLY
+    assert latency_model(runtime, build) == latency_model(runtime, build) == MACS_ONLY
     assert len(calls) == 1
     latency._cache_file(runtime).write_text("{")
-    assert latency_model(runtime) == MACS_ONLY
+    assert latency_model(runtime, build) == MACS_ONLY
     assert len(calls) == 2

@@ -63,7 +63,7 @@ class Cost:
     def __call__(self, widths: np.ndarray) -> float:
         return round(float(self._running(widths) @ self._shares(widths).prod(-1)), 3)
 
-    def gated(self, gates: dict[int, int]) -> "Cost":
+    def gated(self, gates: dict[int, int]) -> Cost:
         """The cost if each of these operators is not run once the group that it maps to has a width of 0."""
         other = copy.copy(self)
         other._gates = np.array([gates.get(op, -1) for op in self._ops], int)

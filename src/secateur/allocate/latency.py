@@ -9,6 +9,7 @@ import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,16 +17,19 @@ import numpy as np
 import torch
 from platformdirs import user_cache_path
 from scipy.optimize import nnls
+from torch import nn
 
 from secateur import distributed
 from secateur.allocate import cost, probes
 from secateur.allocate.probes import Probe
 from secateur.allocate.shapes import LayerShape, elements, shapes_of
-from secateur.backends import Runtime
+from secateur.backends import Executable, Runtime
 from secateur.data import Batch
 from secateur.graph import Graph, Layer, trace
 from secateur.graph.parts import Term
 from secateur.progress import track
+
+Build = Callable[[nn.Module, Batch], Executable]
 
 KINDS = ("spatial", "pointwise", "depthwise", "weights", "maps", "fusible", "others", "calls")
 """MACs of three kinds; elements of weights, of layers' maps and of other operators' results; and layers."""
@@ -52,9 +56,11 @@ class LatencyModel:
         )
 
 
-def latency_model(runtime: Runtime) -> LatencyModel:
-    """Measured once for each machine and runtime, by one process."""
-    return distributed.on_first(lambda: _cached(runtime))
+def latency_model(runtime: Runtime, build: Build) -> LatencyModel:
+    """Measured by one process, and once for each machine, runtime and precision."""
+    if runtime.measure is not None:  # the same timer may reach another device tomorrow
+        return distributed.on_first(lambda: fitted(partial(_nanoseconds, runtime, build)))
+    return distributed.on_first(lambda: _cached(runtime, build))
 
 
 def fitted(time: Callable[[list[Probe]], np.ndarray]) -> LatencyModel:
@@ -77,17 +83,17 @@ def fitted(time: Callable[[list[Probe]], np.ndarray]) -> LatencyModel:
     return LatencyModel(dict(zip(KINDS, prices.tolist(), strict=True)), multiple)
 
 
-def _cached(runtime: Runtime) -> LatencyModel:
+def _nanoseconds(runtime: Runtime, build: Build, chosen: list[Probe]) -> np.ndarray:
+    built = (probes.probe(*probe) for probe in track(chosen, "Timing the device"))
+    latencies = runtime.benchmark([build(model, Batch((x,))) for model, x in built], 0)
+    return np.array([1e6 * latency.quartiles_ms[0] / runtime.batch_size for latency in latencies])
+
+
+def _cached(runtime: Runtime, build: Build) -> LatencyModel:
     file = _cache_file(runtime)
     with suppress(OSError, ValueError, TypeError):
         return LatencyModel(**json.loads(file.read_text()))
-
-    def time(chosen: list[Probe]) -> np.ndarray:
-        built = (probes.probe(*probe) for probe in track(chosen, "Timing this machine"))
-        latencies = runtime.benchmark([runtime.runner(model, Batch((x,))) for model, x in built], 0)
-        return np.array([1e6 * latency.quartiles_ms[0] / runtime.batch_size for latency in latencies])
-
-    model = fitted(time)
+    model = fitted(partial(_nanoseconds, runtime, build))
     with suppress(OSError):  # a home folder may be read-only
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(json.dumps(asdict(model)))

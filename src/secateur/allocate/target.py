@@ -30,15 +30,13 @@ class Target:
     """The same cost at each smaller input that is allowed, from the largest down."""
 
     @classmethod
-    def of(
-        cls, graph: Graph, freedom: Freedom, measure: Callable[[Graph, Sequence[Layer]], Cost]
-    ) -> "Target":
+    def of(cls, graph: Graph, freedom: Freedom, measure: Callable[[Graph, Sequence[Layer]], Cost]) -> Target:
         """With a limit that needs no cut."""
         cost = measure(graph, freedom.factors)
         smaller = {resize: measure(resized, freedom.factors) for resize, resized in freedom.sizes.items()}
         return cls(graph, cost, cost.whole, blocks=freedom.blocks, smaller=smaller)
 
-    def at(self, resize: Resize) -> "Target":
+    def at(self, resize: Resize) -> Target:
         """With the input's size settled."""
         return replace(self, cost=self.smaller.get(resize, self.cost), smaller={})
 

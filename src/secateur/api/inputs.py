@@ -17,6 +17,7 @@ from secateur.graph import Graph, Placement, copy_of
 from secateur.graph.exploring import main_pass
 from secateur.methods import Method
 from secateur.randomness import generators_restored, reseed
+from secateur.storage import lineage_of
 from secateur.tasks import Loss, Task, infer_task
 from secateur.train import Training
 
@@ -28,6 +29,8 @@ class Inputs:
         reseed(seed)
         given = {name: source for name, source in sources.items() if source is not None or name == "data"}
         self._samples = {name: as_samples(source, working, name) for name, source in given.items()}
+        if (resize := lineage_of(model).resize).size:  # an earlier pruning has made its input smaller
+            self._samples = {name: samples.mapped(resize) for name, samples in self._samples.items()}
         working = accelerated(working, self._samples["data"].example(), device)
         self.original = working.cpu() if next(working.parameters()).is_mps else working  # MPS has no float64
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from secateur import backends, models
+from secateur import models
+from secateur.backends import Executable, Flat
+from secateur.backends.exporting import notes_of, write_export
 from secateur.data import example_of
 from secateur.graph.plain import unwrapped
 from secateur.randomness import generators_restored
@@ -36,16 +38,10 @@ def build(
 
 
 def export(model: nn.Module, example: Any, path: str | Path, *, force: bool = False) -> float:
-    """Write a checked .onnx or .pt2 file for any batch size. `example` is any data for `prune`.
+    """Write a checked float32 .onnx or .pt2 file for any batch size. `example` is any data for `prune`.
 
     Returns the file's largest difference from PyTorch, as a share of the largest output.
     """
-    origin = lineage_of(model).origin
-    return backends.export(
-        model,
-        example_of(example, unwrapped(model)),
-        path,
-        preprocessing=origin.preprocessing if origin else None,
-        class_names=origin.class_names if origin else None,
-        force=force,
-    )
+    lineage = lineage_of(model)
+    flat = Flat(model, lineage.resize(example_of(example, unwrapped(model))))
+    return write_export(Executable(flat), notes_of(lineage.origin), path, force)

@@ -13,14 +13,16 @@ from secateur.tasks.classification.chance import PROBED
 log = logging.getLogger(__name__)
 
 
-def vet(job: Job, methods: Sequence[Method], round_to: int | None = None) -> None:
+def vet(
+    job: Job, methods: Sequence[Method], round_to: int | None = None, *, calibrates: bool = False
+) -> None:
     """Refuse data that would give a poor model or a false decision. Do not train on labels that are noise."""
     task, splits = job.task, job.splits
     if round_to is not None and (type(round_to) is not int or round_to < 1):
         raise SecateurError(f"round_to must be a whole number of at least 1, not {round_to!r}")
     for method in methods:
         method.check(job)
-    if splits.trains or any(method.calibrates for method in methods):
+    if calibrates or splits.trains or any(method.calibrates for method in methods):
         require_variety(splits.data)
     if splits.val is not None:
         require_meaning(job, splits.val)

@@ -29,6 +29,8 @@ class Executable:
     file: bytes | None = None
     """None where the runtime runs the module itself."""
     precision: str = "float32"
+    fault: str | None = None
+    """Why it is not at the precision that was asked for."""
 
 
 class Backend(ABC):

@@ -4,15 +4,14 @@ import json
 from pathlib import Path
 
 import torch
-from torch import nn
 
-from secateur.backends.base import Backend, Function
+from secateur.backends.base import Backend, Executable, Function
 from secateur.backends.flat import Flat, exporting
 from secateur.backends.runtime import BACKENDS
-from secateur.data import Batch, tensors_in
-from secateur.data.images import Preprocessing
+from secateur.data import tensors_in
 from secateur.distributed import rank
 from secateur.errors import SecateurError
+from secateur.models import Origin
 from secateur.storage import write_file
 from secateur.storage.atomic import check_file
 
@@ -22,41 +21,29 @@ TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05}
 _CHECKED_SIZES = (1, 3)
 
 
-def export(
-    model: nn.Module,
-    example: Batch,
-    path: str | Path,
-    *,
-    preprocessing: Preprocessing | None = None,
-    class_names: list[str] | None = None,
-    force: bool = False,
-) -> float:
-    """Write a .onnx or .pt2 file for any batch size, and return its largest relative difference from PyTorch.
+def write_export(executable: Executable, notes: str, path: str | Path, force: bool) -> float:
+    """Write a .onnx or .pt2 file for any batch size: the executable's own, if it is of that kind.
 
-    Other ranks than 0 write nothing, and return NaN.
+    Gives a new file's largest relative difference from PyTorch. Other ranks than 0 write nothing.
     """
-    backend = backend_for(path)
+    by_suffix = {backend.suffix: backend for backend in reversed(BACKENDS.values())}
+    if (backend := by_suffix.get(Path(path).suffix.lower())) is None:
+        raise SecateurError(f"{path}: an export's name must end in {' or '.join(sorted(by_suffix))}")
+    if executable.file and executable.precision != "float32" and not backend.runs_files:
+        raise SecateurError(f"{path}: the {executable.precision} graph is an ONNX file; name it so")
     if rank() != 0:
         return torch.nan
     check_file(path, force, is_ours=backend.has_written)
-    file, difference = exported(
-        Flat(model, example), backend, notes_of(preprocessing, class_names), str(path)
-    )
+    file, difference = executable.file, torch.nan
+    if not (file and backend.runs_files):
+        file, difference = exported(executable.flat, backend, notes, str(path))
     write_file(path, file, force, is_ours=backend.has_written)
     return difference
 
 
-def backend_for(path: str | Path) -> Backend:
-    by_suffix = {backend.suffix: backend for backend in reversed(BACKENDS.values())}
-    if (backend := by_suffix.get(Path(path).suffix.lower())) is None:
-        raise SecateurError(f"{path}: an export's name must end in {' or '.join(sorted(by_suffix))}")
-    return backend
-
-
-def notes_of(preprocessing: Preprocessing | None, class_names: list[str] | None) -> str:
-    return json.dumps(
-        {"preprocessing": preprocessing and preprocessing.to_json(), "class_names": class_names}
-    )
+def notes_of(origin: Origin | None) -> str:
+    saved = origin.to_json() if origin else {}
+    return json.dumps({key: saved.get(key) for key in ("preprocessing", "class_names")})
 
 
 def exported(

@@ -29,7 +29,7 @@ class Flat(nn.Module):
         self.example = example.to(torch.device("cpu"))
         self.eval()
 
-    def train(self, mode: bool = True) -> "Flat":
+    def train(self, mode: bool = True) -> Flat:
         """Exporters call this, and must not reach a `train` of the model's that does something else."""
         self.training = mode
         set_mode(self.model, training=mode)

@@ -19,7 +19,7 @@ from secateur.errors import SecateurError
 
 BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (OnnxRuntime(), OpenVino(), PyTorch())}
 
-_RUNNERS: WeakKeyDictionary[Executable, dict["Runtime", Runner]] = WeakKeyDictionary()
+_RUNNERS: WeakKeyDictionary[Executable, dict[Runtime, Runner]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)

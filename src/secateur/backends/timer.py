@@ -43,14 +43,14 @@ def benchmark_files(timer: Timer, files: Sequence[bytes], seconds: float, timeou
 def _milliseconds(timer: Timer, path: str, timeout: float) -> float:
     try:
         answer = _called(timer, path, timeout) if callable(timer) else _run(timer, path, timeout)
-    except (TimeoutError, subprocess.TimeoutExpired):
+    except TimeoutError, subprocess.TimeoutExpired:
         raise SecateurError(f"the timer {name_of(timer)} gave no answer in {timeout:g} s") from None
     except Exception as error:
         raise SecateurError(f"the timer {name_of(timer)} failed: {first_line(error)}") from error
     try:
         if not isinstance(answer, bool) and 0 < float(answer) < math.inf:
             return float(answer)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     raise SecateurError(
         f"the timer {name_of(timer)} must give a positive number of milliseconds, not {answer!r:.60}"

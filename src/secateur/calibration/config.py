@@ -47,6 +47,13 @@ class EngineConfig(Settings):
     factor_steps: int = 6
     """Conjugate gradient steps that refit a split layer's first half to its second."""
 
+    range_samples: int = 128
+    """For INT8's ranges and rounding."""
+    precision_samples: int = 48
+    """Others, on which a quantised file is compared with its model."""
+    precision_tolerance: float = 0.02
+    """The relative squared error that it may have there. That costs an ImageNet model under half a point."""
+
     pareto_plans: int = 1024
     """Kept at each step, which spaces the front about 0.1% of the cost apart."""
     pareto_sweeps: int = 3

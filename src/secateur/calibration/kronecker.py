@@ -29,7 +29,7 @@ class KroneckerFactors:
         self.inputs, self.gradients = (self.weight.new_zeros(n, n) for n in matrix_shape(self.weight.shape))
         self.samples = 0
 
-    def watch(self, _: torch.Tensor, source: torch.Tensor) -> Callable[[torch.Tensor], None]:
+    def watch(self, result: torch.Tensor, source: torch.Tensor) -> Callable[[torch.Tensor], None]:
         self.samples += len(source)
         self._add(self.inputs, source, self.halves[0] if self.halves else {})
         return self._add_gradient

@@ -41,6 +41,9 @@ def prune(
         str, flag("auto, adaptive, rank, cluster, slimming, similarity, l1 or fpgm.", "NAME")
     ] = "auto",
     settings: flags.Settings = None,
+    allow: Annotated[
+        list[str] | None, flag("What else may change: blocks, factors, resolution, all or none.", "NAMES")
+    ] = None,
     ignore: flags.Ignore = None,
     round_to: flags.RoundTo = None,
     labels: Annotated[bool, flag("Use the images' labels, if they have any.")] = True,

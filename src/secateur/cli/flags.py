@@ -76,7 +76,12 @@ class Training:
 
 @dataclass(frozen=True)
 class Timing:
-    runtime: Annotated[str | None, flag("Timing: onnxruntime (the default) or torch.", "NAME")] = None
+    runtime: Annotated[str | None, flag("onnxruntime (the default), openvino or torch.", "NAME")] = None
+    precision: Annotated[str, flag("Of the file that ships: float32, float16 or int8.", "NAME")] = "float32"
+    measure: Annotated[
+        str | None, flag("Your timer: it takes an ONNX file, and prints milliseconds.", "COMMAND")
+    ] = None
+    timeout: Annotated[float, flag("The seconds that your timer may take.", "X")] = 600
     batch_size: Annotated[int, flag("Timing: the batch size.", "N")] = 1
     threads: Annotated[int, flag("Timing: the number of threads.", "N")] = 1
 

@@ -60,5 +60,6 @@ def _runtime(timing: flags.Timing, model: nn.Module) -> Runtime | None:
     """None leaves the library free to time in PyTorch what ONNX cannot express."""
     if timing == flags.Timing():
         return None
-    runtime = Runtime(timing.runtime or Runtime.name, batch_size=timing.batch_size, threads=timing.threads)
+    settings = asdict(timing)
+    runtime = Runtime(settings.pop("runtime") or Runtime.name, **settings)
     return runtime if runtime.backend.cpu_only else replace(runtime, device=Placement.of(model).device)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,12 @@ class Invocation:
     device: str | None
 
     def __str__(self) -> str:
-        return shlex.join(["secateur", *map(without_folders, self.arguments)])
+        """A timer's command is left out, since it may hold paths, hosts or passwords."""
+        words = list(map(without_folders, self.arguments))
+        for place, (before, word) in enumerate(pairwise(["", *self.arguments])):
+            if before == "--measure" or word.startswith("--measure="):
+                words[place] = "COMMAND" if before == "--measure" else "--measure=COMMAND"
+        return shlex.join(["secateur", *words])
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import fields, replace
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from secateur.cli import flags
 from secateur.errors import SecateurError
 from secateur.train import Training
 
-T = TypeVar("T")
-
 _TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
-def configured(defaults: T, assignments: Iterable[str] | None, owner: str) -> T:
+def configured[T](defaults: T, assignments: Iterable[str] | None, owner: str) -> T:
     hints = get_type_hints(type(defaults))
     known = [field.name for field in fields(defaults)]  # type: ignore[arg-type]
     changes = {}
@@ -28,7 +26,7 @@ def configured(defaults: T, assignments: Iterable[str] | None, owner: str) -> T:
             raise SecateurError(f"{owner} has no setting {name!r}; it has {', '.join(known) or 'none'}")
         try:
             changes[name] = _parsed(text.strip(), hints[name])
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             kind = str(getattr(hints[name], "__name__", "") if not get_args(hints[name]) else hints[name])
             raise SecateurError(
                 f"{owner}: {name} takes {kind.replace('typing.', '')}, not {text!r}"

@@ -32,7 +32,7 @@ def train(
         }
         images = splits.pop("data")
         trained = api.train(
-            model.name, images, **splits, training=settings, checkpoints=checkpoints, **options
+            model.name, images, training=settings, checkpoints=checkpoints, **options | splits
         )
         report = signed(trained.report | provenance(trained.model, options["seed"]))
         extras = pages.files(report, pages.training)

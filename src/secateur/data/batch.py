@@ -38,11 +38,11 @@ class Batch:
     def run(self, model: Callable[..., Any]) -> Any:
         return model(*self.args, **self.kwargs)
 
-    def map_inputs(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+    def map_inputs(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         args, kwargs = tree_map_only(torch.Tensor, change, (self.args, self.kwargs))
         return Batch(args, kwargs, self.target)
 
-    def copy(self) -> "Batch":
+    def copy(self) -> Batch:
         parts = self.args, self.kwargs, self.target
         return Batch(*tree_map_only(torch.Tensor, lambda x: x.detach().clone(), parts))
 
@@ -53,7 +53,7 @@ class Batch:
         size = self.size
         return list(zip(*(x for x in self.inputs if x.shape[:1] == (size,)), strict=True))
 
-    def to(self, device: torch.device, dtype: torch.dtype = torch.float32) -> "Batch":
+    def to(self, device: torch.device, dtype: torch.dtype = torch.float32) -> Batch:
         """On `device`, with the floating-point tensors as `dtype`."""
 
         def moved(x: torch.Tensor) -> torch.Tensor:

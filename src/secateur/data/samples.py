@@ -33,20 +33,20 @@ class Samples:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, positions: slice | np.ndarray) -> "Samples":
+    def __getitem__(self, positions: slice | np.ndarray) -> Samples:
         return replace(self, indices=self.indices[positions])
 
-    def shuffled(self, seed: int) -> "Samples":
+    def shuffled(self, seed: int) -> Samples:
         return self[np.random.default_rng(seed).permutation(len(self))]
 
     @cached_property
     def labelled(self) -> bool:
         return self.example().target is not None
 
-    def unlabelled(self) -> "Samples":
+    def unlabelled(self) -> Samples:
         return self.mapped(lambda batch: replace(batch, target=None))
 
-    def mapped(self, change: Callable[[Batch], Batch]) -> "Samples":
+    def mapped(self, change: Callable[[Batch], Batch]) -> Samples:
         return replace(self, read=lambda batches: map(change, self.read(batches)))
 
     def stream(self, batches: Iterable[list[int]]) -> Iterator[Batch]:

@@ -129,12 +129,12 @@ class Graph:
     def sliced(self, model: nn.Module, selection: Selection, *, share_uncut: bool = False) -> nn.Module:
         return slice_tensors(model, self.slices(selection), share_uncut=share_uncut)
 
-    def resized(self, path: ExecutionPath) -> "Graph":
+    def resized(self, path: ExecutionPath) -> Graph:
         """The same groups, with the sizes of another pass that ran the same operators."""
         macs = [replace(own, count=other.count) for own, other in zip(self.path.macs, path.macs, strict=True)]
         return replace(self, paths=[replace(self.path, tape=path.tape, macs=macs)])
 
-    def after(self, selection: Selection) -> "Graph":
+    def after(self, selection: Selection) -> Graph:
         """The graph of the cut model, with its groups in the same order. Its tapes keep the old sizes."""
         stays = self.survivors(selection)
         numbers = np.cumsum(stays) - 1

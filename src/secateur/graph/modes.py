@@ -4,15 +4,12 @@ import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TypeVar
 from unittest.mock import patch
 
 from torch import nn
 
-M = TypeVar("M", bound=nn.Module)
 
-
-def set_mode(model: M, *, training: bool) -> M:
+def set_mode[M: nn.Module](model: M, *, training: bool) -> M:
     """As `train` and `eval`. Where a module gives those names another job, `nn.Module`'s own stand in."""
     with ExitStack() as stack:
         for module in model.modules():

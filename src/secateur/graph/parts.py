@@ -68,7 +68,7 @@ class ExecutionPath:
     macs: list[Term] = field(default_factory=list)
     """For the tape's whole batch."""
 
-    def relabelled(self, change: Callable[[Axis], Axis]) -> "ExecutionPath":
+    def relabelled(self, change: Callable[[Axis], Axis]) -> ExecutionPath:
         return ExecutionPath(
             self.tape,
             {value: relabelled(axes, change) for value, axes in self.axes.items()},

@@ -56,7 +56,7 @@ class Run:
         order = self.program.order
         return order[self._position] if self._position < len(order) else None
 
-    def fork(self) -> "Run":
+    def fork(self) -> Run:
         twin = copy.copy(self)
         twin.values = copy.deepcopy(self.values)  # some operators write in place
         return twin

@@ -29,14 +29,14 @@ class Placement:
     channels_last: bool = False
 
     @classmethod
-    def of(cls, model: Callable[..., Any]) -> "Placement":
+    def of(cls, model: Callable[..., Any]) -> Placement:
         if not isinstance(model, nn.Module):
             return cls(torch.device("cpu"))
         floats = (x for x in chain(model.parameters(), model.buffers()) if x.is_floating_point())
         first = next(floats, torch.empty(0))
         return cls(first.device, first.dtype)
 
-    def fastest(self, attempt: Callable[["Placement"], Any]) -> "Placement":
+    def fastest(self, attempt: Callable[[Placement], Any]) -> Placement:
         """Channels-last, unless the attempt shows that the model's own `.view` rejects it."""
         faster = replace(self, channels_last=True)
         try:

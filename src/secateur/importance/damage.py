@@ -76,7 +76,7 @@ class Terms:
     synthesis: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, curvature: Curvature, graph: Graph, turn: np.ndarray) -> "Terms":
+    def of(cls, curvature: Curvature, graph: Graph, turn: np.ndarray) -> Terms:
         stats = curvature.stats
         turns, device = turn[stats.units], stats.mean.device
         if not stats.can_compensate:

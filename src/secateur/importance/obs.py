@@ -43,7 +43,7 @@ class Problem:
             damage = torch.linalg.solve(p, q).diagonal(0, 2, 3).sum(-1)
         return damage.sum(0).cpu().numpy()
 
-    def among(self, channels: np.ndarray) -> "Problem":
+    def among(self, channels: np.ndarray) -> Problem:
         columns = self._columns(channels)
         p, q = (x.index_select(1, columns).index_select(2, columns) for x in (self.p, self.q))
         return Problem(p, q, self.width)
@@ -95,7 +95,7 @@ def _order(channels: Channels) -> np.ndarray:
 def _problem(group: Group, consumers: list[Curvature]) -> Problem:
     """A consumer may take a channel twice or not at all, so columns that stand for nothing fill the gaps."""
     places = [group.positions(x.stats.units) for x in consumers]
-    width = max([1, *(np.bincount(channels[channels >= 0]).max() for channels in places)])
+    width = max([1, *(int(np.bincount(channels[channels >= 0]).max()) for channels in places)])
     device = consumers[0].grad_moment.device if consumers else None
     p = torch.eye(group.size * width, dtype=torch.float64, device=device).repeat(len(consumers), 1, 1)
     q = torch.zeros_like(p)
@@ -105,4 +105,4 @@ def _problem(group: Group, consumers: list[Curvature]) -> Problem:
         slots = torch.from_numpy(ranked * width + np.arange(len(ranked)) - np.searchsorted(ranked, ranked))
         p[index, slots[:, None], slots] = consumer.precision[columns][:, columns].double()
         q[index, slots[:, None], slots] = consumer.grad_moment[columns][:, columns].double()
-    return Problem(p, q, int(width))
+    return Problem(p, q, width)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch.nn.grad import conv2d_input
 
 from secateur import distributed
 from secateur.calibration import KroneckerFactors
@@ -83,4 +84,4 @@ class RankDamage:
             reach = geometry["dilation"][1] * (self._second.shape[3] - 1) * (geometry["padding"] == "same")
             padded = F.conv_transpose2d(gradient, self._second, dilation=geometry["dilation"])
             return padded.narrow(-1, reach // 2, between.shape[-1])
-        return torch.nn.grad.conv2d_input(between.shape, self._second, gradient, **geometry)
+        return conv2d_input(between.shape, self._second, gradient, **geometry)

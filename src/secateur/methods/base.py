@@ -3,7 +3,7 @@
 import json
 import logging
 from abc import ABC, abstractmethod
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from typing import Any, ClassVar
 
 from torch import nn
@@ -79,6 +79,8 @@ class Method(ABC):
         if not job.training.has_steps:
             return {}
         teacher, guard = self.teacher(job, plan.selection), job.splits.guard
+        if teacher and plan[Resize].size:
+            plan[Resize].install((teacher := replace(teacher, model=copy_of(teacher.model))).model)
         before = copy_of(model) if teacher and len(guard) else None
         history = train(job.within("final"), model, job.training, teacher)
         if before is None:

@@ -46,7 +46,7 @@ class Progress:
 
 @dataclass(eq=False)
 class GreedySearch:
-    method: "Adaptive"
+    method: Adaptive
     job: Job
     scores: dict[Group, np.ndarray]
     options: list[list[int]]

@@ -29,6 +29,6 @@ class Job:
         """A small batch, on the model's device."""
         return Placement.of(self.model).move(self.splits.train.example())
 
-    def within(self, name: str) -> "Job":
+    def within(self, name: str) -> Job:
         """The same, with the checkpoints of one piece of the work."""
         return replace(self, checkpoints=self.checkpoints / name)

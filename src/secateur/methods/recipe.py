@@ -28,7 +28,7 @@ class PartialCut:
     """Each group's channels, numbered as in the job's graph."""
 
     @classmethod
-    def whole(cls, job: Job) -> "PartialCut":
+    def whole(cls, job: Job) -> PartialCut:
         return cls(job.model, job.graph, [np.arange(group.size) for group in job.graph.groups])
 
     def selection(self, job: Job) -> Selection:
@@ -38,7 +38,7 @@ class PartialCut:
         return {"weights": self.model.state_dict(), "kept": [torch.from_numpy(x) for x in self.kept]}
 
     @classmethod
-    def restored(cls, job: Job, state: dict[str, Any]) -> "PartialCut":
+    def restored(cls, job: Job, state: dict[str, Any]) -> PartialCut:
         kept = [channels.numpy() for channels in state["kept"]]
         selection = dict(zip(job.graph.groups, kept, strict=True))
         model = job.graph.sliced(job.model, selection)

@@ -115,7 +115,7 @@ class HuggingFace(Family):
 
             blank = measured(transform, channels)
             return first_matching(_geometries(json.loads(processor.to_json_string()), blank), transform)
-        except (OSError, ValueError, KeyError, RuntimeError):  # there is none, or it takes no such image
+        except OSError, ValueError, KeyError, RuntimeError:  # there is none, or it takes no such image
             return None
 
 

@@ -1,6 +1,6 @@
 """Where a model came from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -40,11 +40,16 @@ class Origin:
         if names is not None and not (isinstance(names, list) and all(isinstance(n, str) for n in names)):
             raise SecateurError(f"{self.spec}: class_names must be a list of text")
 
+    def resized(self, size: tuple[int, int] | None) -> Origin:
+        if size is None or self.preprocessing is None:
+            return self
+        return replace(self, preprocessing=replace(self.preprocessing, size=size))
+
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"preprocessing": self.preprocessing and self.preprocessing.to_json()}
 
     @classmethod
-    def from_json(cls, fields: Any) -> "Origin":
+    def from_json(cls, fields: Any) -> Origin:
         try:
             settings = {**fields}
             if settings.get("preprocessing") is not None:

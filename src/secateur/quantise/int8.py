@@ -36,12 +36,12 @@ class Quantiser:
             name: statistics[x] for name, values in matches.items() for x in values if x in statistics
         }
 
-    def files(self) -> Iterator[tuple[bytes, int]]:
-        """Ever more careful ones, each with its number of tensors that stay in float: the most harmful."""
+    def files(self) -> Iterator[bytes]:
+        """Ever more careful ones: each leaves more of the most harmful tensors in float."""
         order = sorted(self._harm, key=lambda name: -self._harm[name])
         unknown, count = int(np.isinf(list(self._harm.values())).sum()), 0
         while (placement := place(self._graph, order[: unknown + count])).nodes:
-            yield written(self._graph, placement, self._ranges, self._rounded), unknown + count
+            yield written(self._graph, placement, self._ranges, self._rounded)
             count += 1 + count // 2
 
     def _rounded(self, layer: NodeProto, step: float) -> IntegerWeights:

@@ -1,4 +1,4 @@
-"""Write a graph in ONNX's QDQ form: unsigned activations with one range each, signed weights with one a channel."""
+"""ONNX's QDQ form: unsigned activations with one range each, and signed weights with one for each output."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -42,10 +42,9 @@ class Split:
     def fill(self, halves: Any, whole: Any) -> None:
         """With too few samples to regress on, a plain decomposition has to do."""
         matrix = as_matrix(whole.weight)
-        metrics = (torch.eye(size, device=matrix.device) for size in matrix.shape)
-        for half, part in zip(
-            halves, self._halves or leading_factors(matrix, *metrics, self.rank), strict=True
-        ):
+        inputs, gradients = (torch.eye(size, device=matrix.device) for size in matrix.shape)
+        parts = self._halves or leading_factors(matrix, inputs, gradients, self.rank)
+        for half, part in zip(halves, parts, strict=True):
             half.weight.copy_(as_weight(part, half.weight.shape))
         if whole.bias is not None:
             halves[1].bias.copy_(whole.bias)
@@ -127,16 +126,15 @@ def _better_first(
     steps: int,
 ) -> torch.Tensor:
     """By conjugate gradients, preconditioned by the problem in which a kernel's columns are independent."""
-    rank, weighted = first.shape[1], product(second, metric)
+    weighted = product(second, metric).split(first.shape[1])
 
     def back(error: torch.Tensor) -> torch.Tensor:
-        pairs = zip(error.split(len(first)), weighted.split(rank), strict=True)
+        pairs = zip(error.chunk(len(weighted)), weighted, strict=True)
         return torch.stack([product(part, own.T) for part, own in pairs]).sum(0)
 
-    outer = sum(product(a, b.T) for a, b in zip(weighted.split(rank), second.split(rank), strict=True))
-    left, right = (torch.linalg.inv(damped(x, 1e-4, 1e-8)) for x in (inputs, outer))
+    left, right = (torch.linalg.inv(damped(x, 1e-4, 1e-8)) for x in (inputs, back(second)))
     residual = back(wanted - product(moment, _expanded(first, second)))
-    direction, previous = torch.zeros_like(first), torch.inf
+    direction, previous = torch.zeros_like(first), first.new_ones(())
     for _ in range(steps):
         guess = product(product(left, residual), right)
         size = (guess * residual).sum().clamp(min=1e-30)

@@ -62,7 +62,7 @@ def regress(
     return best.weights.clone(), best.shift - problem.mean @ (best.weights - weights)
 
 
-def _with_best_ridge(problem: "_Problem", prior: _Fit, config: EngineConfig) -> tuple[_Fit, "_Solver"]:
+def _with_best_ridge(problem: _Problem, prior: _Fit, config: EngineConfig) -> tuple[_Fit, _Solver]:
     error = problem.error(prior)
     gradient = problem.gradient(error)
 
@@ -117,7 +117,7 @@ class _Problem:
         start = self._judged(weights, torch.zeros_like(rows.slope), result)
         return _better(start, self._stepped(start, self.error(start), (weights, centred), (0, 0), most=1))
 
-    def solver(self, ridge: float) -> "_Solver":
+    def solver(self, ridge: float) -> _Solver:
         """The fewer the rows for each unknown, the more the old weights are trusted."""
         unknowns = self.x.shape[2]
         energy = self.gram.diagonal(0, 1, 2).sum(1)[:, None, None] / unknowns

@@ -40,7 +40,7 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-def chart(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, Markup]:
+def chart[**P](draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, Markup]:
     @wraps(draw)
     def svg(*args: P.args, **kwargs: P.kwargs) -> Markup:
         file = io.StringIO()

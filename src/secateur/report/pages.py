@@ -47,6 +47,7 @@ def pruning(report: Report) -> str:
         title=tables.title(report),
         report=report,
         headline=tables.headline(report),
+        ladder=tables.ladder(report),
         is_clear_speedup=tables.is_clear_speedup(report["latency"]),
         layers=_under_headings(report["layers"]),
         figures=figures,

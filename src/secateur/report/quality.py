@@ -26,15 +26,18 @@ class Evaluator:
             else:
                 task.evaluate([original], splits.test.shuffled(0)[:_TRIED])
 
-    def __call__(self, model: nn.Module) -> dict[str, Any]:
+    def __call__(self, *models: nn.Module) -> list[dict[str, Any]]:
         task, splits = self._task, self._splits
         offered = splits.test and splits.test[: None if task.metric else 4 * task.most_scored]
         samples = offered and splits.unseen(offered)
-        report = task.compare(self._original, model, samples, self._showing) if samples else {"quality": {}}
-        source = splits.test_source if samples else None
-        report["quality"] = {"source": source, "samples": 0} | report["quality"]
+        reports = (
+            task.compare(self._original, models, samples, self._showing) if samples else [{} for _ in models]
+        )
+        shared = {"source": splits.test_source if samples else None, "samples": 0}
         if offered and samples is not None:
-            report["quality"]["left_out"] = len(offered) - len(samples)
-        if self._score is not None:
-            report["score"] = {"before": self._score, "after": task.score(model, None)}
-        return report
+            shared["left_out"] = len(offered) - len(samples)
+        for model, report in zip(models, reports, strict=True):
+            report["quality"] = shared | report.get("quality", {})
+            if self._score is not None:
+                report["score"] = {"before": self._score, "after": task.score(model, None)}
+        return reports

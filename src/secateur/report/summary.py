@@ -9,21 +9,25 @@ from typing import Any
 from torch import nn
 
 from secateur import distributed
-from secateur.backends import Runtime, Timing
+from secateur.backends import Executable, Latency, Runtime
+from secateur.deploy import Timing
 from secateur.graph import ExecutionPath, Graph, Placement
 from secateur.graph.plain import unwrapped
 from secateur.methods import Job
 from secateur.report import anatomy
+from secateur.search import Finished
 from secateur.storage import lineage_of, weights_file
-from secateur.transforms import Plan, RemoveBlocks
+from secateur.transforms import Factorise, Plan, RemoveBlocks, Resize
+from secateur.transforms.resolution import input_size
 from secateur.wording import without_folders
 
 
 def summarise(
-    original: nn.Module, result: nn.Module, job: Job, pruned: nn.Module, plan: Plan, timing: Timing
+    original: nn.Module, result: nn.Module, job: Job, finished: Finished, timing: Timing
 ) -> dict[str, Any]:
-    """Sizes and speed. `original` and `result` are the job's model and `pruned`, in the user's own types."""
-    graph, example, origin = job.graph, job.example, lineage_of(original).origin
+    """Sizes and speed. `original` and `result` are the two models in the user's own types."""
+    graph, example, origin = job.graph, job.example, lineage_of(result).origin
+    pruned, plan, runtime = finished.model, finished.plan, timing.runtime
     paths = graph.path, plan.trace(pruned, graph, example)
     return {
         "model": model_name(original),
@@ -31,15 +35,36 @@ def summarise(
         "parameters": _pair(map(anatomy.parameter_count, (job.model, result))),
         "file_bytes": _pair(len(weights_file(model)) for model in (original, result)),
         "activation_bytes": _pair(anatomy.peak_activation_bytes(x.tape, example.size) for x in paths),
-        "latency": asdict(timing) | {"where": str(timing.runtime), "processor": timing.runtime.processor},
+        "latency": {"runtime": runtime.to_json(), **_pair(map(asdict, (timing.before, timing.after)))}
+        | {"where": str(runtime), "processor": runtime.processor},
+        "input_size": _pair(
+            size and list(size) for size in map(input_size, (example, plan[Resize](example)))
+        ),
+        "export": _export(finished.executable),
         "layers": _widths(graph, plan),
         "removed_blocks": list(plan[RemoveBlocks].names),
-        "stages": _stages(job, pruned, paths, timing.runtime),
+        "stages": _stages(job, pruned, paths, runtime),
         "frozen": list(map(asdict, graph.frozen)),
         "training": asdict(job.training) if job.training.has_steps else None,
         "preprocessing": origin and origin.to_json()["preprocessing"],
         **provenance(job.model, job.seed),
     }
+
+
+def step(name: str, executable: Executable, latency: Latency, scores: dict[str, Any]) -> dict[str, Any]:
+    """A row of the ladder."""
+    size = input_size(executable.flat.example)
+    row = {"name": name, "precision": executable.precision, "input_size": size and list(size)}
+    return (
+        row
+        | {"latency": asdict(latency)}
+        | {key: scores[key] for key in ("quality", "score") if key in scores}
+    )
+
+
+def _export(executable: Executable) -> dict[str, Any]:
+    size = executable.file and len(executable.file)
+    return {"precision": executable.precision, "fault": executable.fault, "bytes": size}
 
 
 def model_name(model: nn.Module) -> str:
@@ -69,6 +94,7 @@ def _widths(graph: Graph, plan: Plan) -> list[dict[str, Any]]:
             "before": layer.outputs.size,
             "after": 0 if layer.weight.startswith(removed) else int(stays[layer.outputs].sum()),
             "prunable": bool(layer.outputs.any()),
+            "rank": plan[Factorise].ranks.get(layer.name),
         }
         for layer in graph.layers
     ]

@@ -11,6 +11,7 @@ from secateur.wording import change, count, rounded, size
 Report = Mapping[str, Any]
 
 SOURCES = {"test": "test samples", "val": "validation samples", "spare": "samples held out of the data"}
+_STEPS = {"precision": "Precision alone", "input": "A smaller input alone", "result": "The result"}
 _COSTS = (
     ("MACs", "macs", count),
     ("Parameters", "parameters", count),
@@ -47,8 +48,44 @@ def headline(report: Report) -> Table:
         f"The speed-up's 95% interval is {low:.2f} to {high:.2f}.",
         f"Pruning took {rounded(report['seconds'])} s, measuring {rounded(report['measuring_seconds'])} s.",
     ]
-    rows = [*_quality(report), *costs, _latency(latency)]
+    if fault := report["export"]["fault"]:
+        notes.insert(0, f"The result stays in float32, because {fault}.")
+    rows = [*_quality(report), *_form(report), *costs, _latency(latency)]
     return Table(title(report), ["", "Before", "After", "Change"], rows, notes)
+
+
+def _form(report: Report) -> list[list[str]]:
+    """Rows for what has changed besides the weights."""
+    export, sizes, rows = report["export"], report["input_size"], []
+    if sizes["before"] != sizes["after"]:
+        rows.append(["Input", _pixels(sizes["before"]), _pixels(sizes["after"]), ""])
+    if export["precision"] != "float32":
+        file = f"a file of {size(export['bytes'])}" if export["bytes"] else ""
+        rows.append(["Precision", "float32", export["precision"], file])
+    return rows
+
+
+def _pixels(sides: Sequence[int] | None) -> str:
+    return "×".join(map(str, sides or ()))
+
+
+def ladder(report: Report) -> Table:
+    """The original's figures are those that each step was compared with."""
+    if not (steps := report["ladder"]):
+        return Table("", [], [])
+    names = [row[0] for row in _quality(report)]
+    whole = ["Original", "float32", _pixels(report["input_size"]["before"]), "1.00×"]
+    rows = [[*whole, *(row[1] for row in _quality(report))]]
+    for x in steps:
+        figures = {row[0]: row[2] for row in _quality(x)}
+        form = [
+            _STEPS[x["name"]],
+            x["precision"],
+            _pixels(x["input_size"]),
+            f"{x['latency']['speedup']:.2f}×",
+        ]
+        rows.append([*form, *(figures.get(name, "") for name in names)])
+    return Table("What pruning bought", ["", "Precision", "Input", "Speed", *names], rows)
 
 
 def _scoring(quality: Report) -> str:

@@ -3,22 +3,21 @@
 import logging
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from secateur.allocate import Target, cost
 from secateur.budget import Budget
 from secateur.data import Samples
 from secateur.errors import SecateurError
-from secateur.graph import copy_of
 from secateur.methods import Method
 from secateur.methods.base import Notes
 from secateur.progress import track
-from secateur.search.base import Choice, Search
+from secateur.search.base import Choice, Finished, Search
 from secateur.search.size import size_target
 from secateur.tasks import Evaluation
-from secateur.transforms import Plan
+from secateur.transforms import Resize
 
 log = logging.getLogger(__name__)
 
@@ -56,24 +55,23 @@ class DropSearch(Search):
             )
 
     def choose(self, scores: Any) -> Choice:
-        job, macs, progress = self.job, cost.macs(self.job.graph), self.job.checkpoints / "drop"
-        low, high = Target(job.graph, macs, 0, self.round_to or 1).least, macs.whole
+        job, progress = self.job, self.job.checkpoints / "drop"
+        target = size_target(job, "keep_macs", self.round_to)
+        low, high = replace(target, limit=0, round_to=self.round_to or 1, graded=False).least, target.limit
         trials: list[Notes] = progress.load() or []
         best, best_turn, limits = None, None, list[float]()
 
-        def attempt(turn: int) -> tuple[Plan, tuple[nn.Module, Notes]]:
+        def attempt(turn: int) -> Finished:
             own = job.within(f"trial-{turn}")
-            plan = self.method.allocate(own, scores, size_target(job, macs, limits[turn], self.round_to))
-            return plan, self.method.recover(own, scores, plan)
+            return self.finish(
+                own, scores, self.method.allocate(own, scores, replace(target, limit=limits[turn]))
+            )
 
         for turn in track(range(_BISECTIONS if low < high else 0), "Searching sizes"):
             limits.append((low + high) / 2)
             finished = None
             if turn == len(trials):
-                _, (model, _) = finished = attempt(turn)
-                verdict = self._verdict(model)
-                accepted = verdict["drop_bound"] <= self.budget.amount + _ROUNDING
-                trials.append({"macs_limit": limits[turn], **verdict, "accepted": accepted})
+                trials.append({"macs_limit": limits[turn], **self._verdict(finished := attempt(turn))})
                 progress.save(trials)
             if trials[turn]["accepted"]:
                 high, best, best_turn = limits[turn], finished, turn
@@ -84,14 +82,25 @@ class DropSearch(Search):
                 "every cut that was tried may lose more than %g points, so nothing is pruned",
                 self.budget.amount,
             )
-            (plan, recovered), verdict = (Plan(), (copy_of(job.model), Notes())), defaultdict(float)
+            best, verdict = self._unpruned()
         else:
-            (plan, recovered), verdict = best or attempt(best_turn), trials[best_turn]
+            best, verdict = best or attempt(best_turn), trials[best_turn]
         notes = {key: verdict[key] for key in ("drop", "drop_error", "drop_bound")}
         notes |= {"baseline": self._baseline, "validation_samples": self._before and len(self._before)}
-        return Choice(plan, notes | {"trials": trials}, recovered=recovered)
+        return Choice(best, notes | {"trials": trials})
 
-    def _verdict(self, model: nn.Module) -> Notes:
+    def _unpruned(self) -> tuple[Finished, Notes]:
+        if (executable := self.builder.uncut).precision != "float32":
+            if (verdict := self._verdict(finished := self.uncut(executable)))["accepted"]:
+                return finished, verdict
+            executable = replace(self.builder.original, fault=f"{executable.precision} may lose too much")
+        return self.uncut(executable), defaultdict(float)
+
+    def _verdict(self, finished: Finished) -> Notes:
+        loss = self._loss(self.builder.scored(finished.executable, finished.model, finished.plan[Resize]))
+        return loss | {"accepted": loss["drop_bound"] <= self.budget.amount + _ROUNDING}
+
+    def _loss(self, model: nn.Module) -> Notes:
         """The points that it has lost, and the most that it may have lost on other samples."""
         if self._before is None or self._val is None:
             drop = self._baseline - self.job.task.score(model, None)

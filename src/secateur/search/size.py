@@ -19,7 +19,13 @@ class SizeSearch(Search):
         self._target.require_reachable()
 
     def choose(self, scores: Any) -> Choice:
-        return Choice(self.method.allocate(self.job, scores, self._target), {"round_to": self.round_to})
+        plan = self.method.allocate(self.job, scores, self._target)
+        return Choice(self.finish(self.job, scores, plan), {"round_to": self.round_to})
+
+    def without_cut(self) -> Choice | None:
+        if self._target.limit < self._target.cost.whole or self.job.splits.trains:
+            return None
+        return Choice(self.uncut(self.builder.uncut), {})
 
 
 def size_target(job: Job, kind: str, round_to: int | None) -> Target:

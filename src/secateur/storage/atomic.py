@@ -164,7 +164,7 @@ def _foreign(folder: Path) -> list[str]:
     """The entries that the manifest does not vouch for: added by someone else, or edited since."""
     try:
         digests = {**json.loads((folder / MANIFEST).read_bytes())}
-    except (OSError, ValueError, TypeError):
+    except OSError, ValueError, TypeError:
         return sorted(entry.name for entry in folder.iterdir())
     return sorted(
         entry.name

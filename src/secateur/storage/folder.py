@@ -18,6 +18,7 @@ from secateur.storage.lineage import Lineage, lineage_of, set_lineage
 
 PLAN = "plan.json"
 WEIGHTS = "weights.safetensors"
+EXPORT = "model.onnx"
 MAX_PLAN_BYTES = 32 * 2**20
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from secateur.graph.plain import unwrapped
 from secateur.models import Origin
-from secateur.transforms import Plan
+from secateur.transforms import Plan, Resize
 from secateur.transforms.base import require, require_fields
 
 FORMAT = 2
@@ -23,13 +23,21 @@ class Lineage:
     plans: list[Plan] = field(default_factory=list)
     """Each one indexes the tensors that the one before left."""
 
+    @property
+    def resize(self) -> Resize:
+        """The input's size, if a plan has made that smaller."""
+        return next((plan[Resize] for plan in reversed(self.plans) if plan[Resize].size), Resize())
+
+    def then(self, plan: Plan) -> Lineage:
+        return Lineage(self.origin and self.origin.resized(plan[Resize].size), [*self.plans, plan])
+
     def to_json(self) -> dict[str, Any]:
         origin = self.origin and self.origin.to_json()
         return {"format": FORMAT, "origin": origin, "cuts": [plan.to_json() for plan in self.plans]}
 
     @classmethod
-    def from_json(cls, plan: Any) -> "Lineage":
-        version = plan.get("format") if isinstance(plan, dict) else None
+    def from_json(cls, plan: Any) -> Lineage:
+        version: Any = plan.get("format") if isinstance(plan, dict) else None
         require(type(version) is int and version >= 1, "not a Secateur plan")
         require(version <= FORMAT, f"format {version} is newer than this release reads; upgrade Secateur")
         require_fields(plan, "the plan", format=int, origin=dict | None, cuts=list)

@@ -104,12 +104,12 @@ class Task:
         return None
 
     def compare(
-        self, original: nn.Module, pruned: nn.Module, samples: Samples, showing: Showing
-    ) -> dict[str, Any]:
-        """The report's `quality`, and any other of its parts that depend on the task."""
+        self, original: nn.Module, models: Sequence[nn.Module], samples: Samples, showing: Showing
+    ) -> list[dict[str, Any]]:
+        """For each model, the report's `quality` and any other of its parts that depend on the task."""
         if self.metric is None or not samples.labelled:
-            error = output_error(original, pruned, samples[:MOST_COMPARED])
-            return {"quality": {"samples": error["samples"] if error else 0, "output_error": error}}
-        before, after = self.evaluate([original, pruned], samples)
-        figures = {"name": self.metric, "before": before.score, "after": after.score}
-        return {"quality": {"samples": len(before), "metric": figures}}
+            errors = (output_error(original, model, samples[:MOST_COMPARED]) for model in models)
+            return [{"quality": {"samples": x["samples"] if x else 0, "output_error": x}} for x in errors]
+        before, *others = self.evaluate([original, *models], samples)
+        figures = ({"name": self.metric, "before": before.score, "after": after.score} for after in others)
+        return [{"quality": {"samples": len(before), "metric": x}} for x in figures]

@@ -28,7 +28,7 @@ class Augmentation:
     @classmethod
     def choose(
         cls, samples: Samples, settings: Training, task: Task, *, teacher_suffices: bool
-    ) -> "Augmentation":
+    ) -> Augmentation:
         """As much as is safe. `teacher_suffices` says that the loss can do without the targets."""
         example = samples.example()
         if not settings.augment or not _is_images(example):

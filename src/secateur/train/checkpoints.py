@@ -31,7 +31,7 @@ class Checkpoints:
         self.every = every
         self._saved_at = time.monotonic()
 
-    def __truediv__(self, name: str) -> "Checkpoints":
+    def __truediv__(self, name: str) -> Checkpoints:
         return Checkpoints(self.folder and self.folder / "within" / name, self.every)
 
     @property

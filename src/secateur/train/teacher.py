@@ -22,7 +22,7 @@ class Teacher:
     """Whether just one layer follows the last of those."""
 
     @classmethod
-    def of(cls, model: nn.Module, graph: Graph, selection: Selection) -> "Teacher":
+    def of(cls, model: nn.Module, graph: Graph, selection: Selection) -> Teacher:
         """Take the last map, and some of those at which the network forks, such as residual streams.
 
         A map with a single consumer is left free, since that consumer can adapt to other features.

@@ -2,19 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from torch import nn
 
 from secateur.errors import SecateurError
 
-Edit = TypeVar("Edit")
-
 
 class Transform(ABC):
     """Made with no arguments, it changes nothing."""
 
-    fields: ClassVar[dict[str, type]]
+    fields: ClassVar[dict[str, Any]]
     """Its own keys in a saved plan."""
 
     @abstractmethod
@@ -42,6 +40,6 @@ def require(holds: bool, problem: str) -> None:
         raise SecateurError(problem)
 
 
-def those_that_work(edits: list[Edit], works: Callable[[list[Edit]], bool]) -> list[Edit]:
+def those_that_work[Edit](edits: list[Edit], works: Callable[[list[Edit]], bool]) -> list[Edit]:
     """Usually all do, which takes one trial."""
     return edits if not edits or works(edits) else [edit for edit in edits if works([edit])]

@@ -36,13 +36,10 @@ class Factorise(Transform):
         if not self.ranks:
             return model
         result = slice_tensors(model, {}, share_uncut=True)
-        modules = dict(result.named_modules())
+        modules: dict[str, Any] = dict(result.named_modules())
         for name, rank in self.ranks.items():
-            if not (
-                name
-                and _is_plain(layer := modules.get(name))
-                and rank <= min(matrix_shape(layer.weight.shape))
-            ):
+            layer: Any = name and modules.get(name)
+            if not (_is_plain(layer) and rank <= min(matrix_shape(layer.weight.shape))):
                 raise SecateurError(f"the plan splits {name}, but {type(model).__name__} has no such layer")
             result.set_submodule(name, _halves(layer, rank))
         return result
@@ -59,7 +56,7 @@ class Factorise(Transform):
 
 def kernel_of(shape: tuple[int, ...]) -> tuple[int, int]:
     """From the shape of a weight. A linear layer's is 1×1."""
-    return (*shape[2:], 1, 1)[:2]
+    return (shape[2], shape[3]) if len(shape) == 4 else (1, 1)
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -125,7 +122,7 @@ def find_factorable(model: nn.Module, graph: Graph, example: Batch) -> list[Laye
         expected = [op.func for index, op in enumerate(tape.ops) for _ in range(1 + (index in doubled))]
         try:
             try_out(split, example.copy(), "data")  # a recording turns PyTorch's fast paths off
-        except (SecateurError, AttributeError):
+        except SecateurError, AttributeError:
             return False
         return [op.func for op in record(split, example).ops] == expected
 

@@ -22,7 +22,7 @@ class Freedom:
     """The smaller inputs, from the largest down, and the graph at each."""
 
     @classmethod
-    def find(cls, model: nn.Module, graph: Graph, samples: Samples, allow: Collection[str]) -> "Freedom":
+    def find(cls, model: nn.Module, graph: Graph, samples: Samples, allow: Collection[str]) -> Freedom:
         example = Placement.of(model).move(samples.example())
         return cls(
             find_blocks(model, graph, example) if "blocks" in allow else (),

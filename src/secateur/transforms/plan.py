@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
@@ -18,8 +18,6 @@ from secateur.transforms.resolution import Resize
 TRANSFORMS: tuple[type[Transform], ...] = (SliceChannels, RemoveBlocks, Factorise, Resize)
 """In the order in which they apply."""
 
-T = TypeVar("T", bound=Transform)
-
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -31,10 +29,10 @@ class Plan:
     """The edited model, if choosing the plan took training whose weights are to be kept."""
 
     @classmethod
-    def keeping(cls, graph: Graph, selection: Selection, *others: Transform, **notes: Any) -> "Plan":
+    def keeping(cls, graph: Graph, selection: Selection, *others: Transform, **notes: Any) -> Plan:
         return cls([SliceChannels(graph.slices(selection), selection), *others], notes)
 
-    def __getitem__(self, kind: type[T]) -> T:
+    def __getitem__[T: Transform](self, kind: type[T]) -> T:
         return next((transform for transform in self.transforms if isinstance(transform, kind)), kind())
 
     @property
@@ -56,7 +54,7 @@ class Plan:
         return {key: value for kind in TRANSFORMS for key, value in self[kind].to_json().items()}
 
     @classmethod
-    def from_json(cls, record: Any) -> "Plan":
+    def from_json(cls, record: Any) -> Plan:
         """A transform whose fields are absent changes nothing."""
         record = cls().to_json() | record if isinstance(record, dict) else record
         require_fields(record, "a cut", **{key: x for kind in TRANSFORMS for key, x in kind.fields.items()})

@@ -60,7 +60,7 @@ class Preprocessing:
         return {key: list(item) if isinstance(item, tuple) else item for key, item in fields.items()}
 
     @classmethod
-    def from_json(cls, fields: Any) -> "Preprocessing":
+    def from_json(cls, fields: Any) -> Preprocessing:
         try:
             return cls(**fields)
         except TypeError as error:

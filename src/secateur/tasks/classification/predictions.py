@@ -60,7 +60,7 @@ class Predictions:
 
     score = accuracy
 
-    def paired_error(self, other: "Predictions") -> float:
+    def paired_error(self, other: Predictions) -> float:
         was, now = self.correct, other.correct
         return intervals.difference_error(int((was & ~now).sum()), int((now & ~was).sum()), len(self))
 

@@ -93,24 +93,26 @@ class Classification(Task):
         return label_fault(self.evaluate([original], samples)[0], decisive=True)
 
     def compare(
-        self, original: nn.Module, pruned: nn.Module, samples: Samples, showing: Showing
-    ) -> dict[str, Any]:
-        before, after = predict_together([original, pruned], samples)
-        quality = {
-            "samples": len(before),
-            "agreement": _share("after", replace(after, labels=before.classes)),
-        }
+        self, original: nn.Module, models: Sequence[nn.Module], samples: Samples, showing: Showing
+    ) -> list[dict[str, Any]]:
+        before, *others = predict_together([original, *models], samples)
+        shared: dict[str, Any] = {"samples": len(before)}
         if before.labels is not None and (fault := label_fault(before, decisive=not showing.trusts_labels)):
             log.warning("the report gives no accuracy, because %s", fault)
-            before, quality["label_fault"] = replace(before, labels=None), fault
-        changed = changed_images(samples, before, after, showing.class_names, showing.thumbnails)
-        if before.labels is None:
-            quality["output_error"] = output_error(original, pruned, samples[:MOST_COMPARED])
-            return {"quality": quality, "changed": changed}
-        change = {"change_error": before.paired_error(after)}
-        quality["accuracy"] = _share("before", before) | _share("after", after) | change
-        classes = classes_that_lost(before, after, showing.class_names)
-        return {"quality": quality, "changed": changed, "classes": classes}
+            before, shared["label_fault"] = replace(before, labels=None), fault
+
+        def compared(model: nn.Module, after: Predictions) -> dict[str, Any]:
+            quality = shared | {"agreement": _share("after", replace(after, labels=before.classes))}
+            changed = changed_images(samples, before, after, showing.class_names, showing.thumbnails)
+            if before.labels is None:
+                quality["output_error"] = output_error(original, model, samples[:MOST_COMPARED])
+                return {"quality": quality, "changed": changed}
+            change = {"change_error": before.paired_error(after)}
+            quality["accuracy"] = _share("before", before) | _share("after", after) | change
+            classes = classes_that_lost(before, after, showing.class_names)
+            return {"quality": quality, "changed": changed, "classes": classes}
+
+        return list(map(compared, models, others, strict=True))
 
 
 def _are_scores(output: torch.Tensor) -> bool:

@@ -1,0 +1,130 @@
+"""Turn models into what ships, and time that against the original in float32."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import nn
+
+from secateur import distributed
+from secateur.backends import Executable, Flat, Latency, Runtime
+from secateur.backends.exporting import exported, notes_of
+from secateur.backends.pytorch import PyTorch
+from secateur.calibration import DEFAULTS, Calibration
+from secateur.data import Batch
+from secateur.deploy.module import Deployed
+from secateur.errors import SecateurError
+from secateur.graph import Placement, trace
+from secateur.methods import Job
+from secateur.models import Origin
+from secateur.train.distillation import distance
+from secateur.transforms import Resize
+
+log = logging.getLogger(__name__)
+
+_SLOWER = 0.98
+"""A speed-up under this is a loss, if its interval agrees."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    runtime: Runtime
+    before: Latency
+    after: Latency
+
+
+class Builder:
+    def __init__(self, job: Job, runtime: Runtime | None, origin: Origin | None = None) -> None:
+        """With no `runtime`, PyTorch stands in for the default one where the model cannot be exported."""
+        self._job, self._origin, self.runtime = job, origin, runtime or Runtime()
+        try:
+            self.original = self._float32(job.model, Resize())
+        except SecateurError as error:
+            if runtime is not None:
+                raise
+            log.info("timing in PyTorch, because %s", error)
+            self.runtime = Runtime(PyTorch.name)
+            self.original = self._float32(job.model, Resize())
+
+    @cached_property
+    def uncut(self) -> Executable:
+        """The original at the precision asked for."""
+        return self._lowered(self.original, self._job.model, Resize())
+
+    def finished(self, model: nn.Module, resize: Resize) -> Executable:
+        return self._lowered(self._float32(model, resize), model, resize)
+
+    def draft(self, model: nn.Module, example: Batch) -> Executable:
+        """As fast as the finished one will be, whatever the weights are. Its outputs mean nothing."""
+        executable = self._built(Flat(model, example, self.uncut.flat.dtype), "{}", checks=False)
+        if self.uncut.precision != "int8":
+            return executable
+        from secateur.quantise import uncalibrated
+
+        return replace(executable, file=uncalibrated(executable, self.runtime), precision="int8")
+
+    def time(self, executable: Executable, seconds: float = 0.5, against: Executable | None = None) -> Timing:
+        """One process times while the others wait, and all get its figures."""
+        rivals = against or self.original, executable
+        return Timing(self.runtime, *distributed.on_first(lambda: self.runtime.benchmark(rivals, seconds)))
+
+    def scored(self, executable: Executable, model: nn.Module, resize: Resize) -> nn.Module:
+        """What to score for it. A float32 file has been checked against `model`, which can stand in."""
+        if executable.precision == "float32":
+            return model
+        resize.install(module := Deployed(executable, self.runtime, Placement.of(model).device))
+        return module
+
+    def notes(self, resize: Resize) -> str:
+        return notes_of(self._origin and self._origin.resized(resize.size))
+
+    def _float32(self, model: nn.Module, resize: Resize) -> Executable:
+        return self._built(Flat(model, resize(self._job.example)), self.notes(resize))
+
+    def _built(self, flat: Flat, notes: str, *, checks: bool = True) -> Executable:
+        backend, precision = self.runtime.backend, str(flat.dtype).removeprefix("torch.")
+        file = exported(flat, backend, notes, "ONNX", checks=checks)[0] if backend.runs_files else None
+        return Executable(flat, file, precision)
+
+    def _lowered(self, float32: Executable, model: nn.Module, resize: Resize) -> Executable:
+        """The first form at the precision asked for that is faithful, unless it is slower than float32."""
+        if (precision := self.runtime.precision) == "float32":
+            return float32
+        job, fault = self._job, "does too much harm"
+        samples = job.splits.calibration.mapped(resize)
+        checked = samples[-DEFAULTS.precision_samples :]
+        for candidate in (
+            self._int8(float32, model, resize) if precision == "int8" else self._float16(float32, resize)
+        ):
+            error = distance(job.task, self.scored(candidate, model, resize), model, checked) / len(checked)
+            log.debug("%s has an error of %.3g", precision, error)
+            if error <= DEFAULTS.precision_tolerance:
+                speed = self.time(candidate, against=float32).after
+                if speed.speedup >= _SLOWER or speed.speedup_interval[1] >= 1:
+                    return candidate
+                fault = "is slower"
+                if precision == "int8":  # with more of it in float, it has nothing left to gain
+                    break
+        return replace(float32, fault=f"{precision} {fault}")
+
+    def _int8(self, float32: Executable, model: nn.Module, resize: Resize) -> Iterator[Executable]:
+        from secateur.quantise import Quantiser
+
+        job = self._job
+        graph = job.graph if model is job.model else trace(model, resize(job.example))
+        samples = job.splits.calibration[: DEFAULTS.range_samples].mapped(resize)
+        for file in Quantiser(float32, self.runtime, Calibration(model, graph, samples), job.task).files():
+            yield replace(float32, file=file, precision="int8")
+
+    def _float16(self, float32: Executable, resize: Resize) -> Iterator[Executable]:
+        from secateur.quantise import with_float16_weights
+
+        with suppress(SecateurError):
+            yield self._built(
+                Flat(float32.flat.model, float32.flat.example, torch.float16), self.notes(resize)
+            )
+        if float32.file is not None:
+            yield replace(float32, file=with_float16_weights(float32.file), precision="float16")

@@ -1,0 +1,46 @@
+"""What users could have had without pruning: the precision alone, and a smaller input alone."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from torch import nn
+
+from secateur.backends import Executable, Latency
+from secateur.deploy.builder import Builder
+from secateur.graph import copy_of
+from secateur.methods import Job
+from secateur.transforms import Resize
+from secateur.transforms.resolution import find_sizes
+
+_AS_FAST = 0.97
+_SECONDS = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Rung:
+    name: str
+    executable: Executable
+    scored: nn.Module
+    latency: Latency
+
+
+def rungs(job: Job, builder: Builder, speedup: float | None) -> list[Rung]:
+    """The input is the largest that gives this `speedup`, or else the smallest."""
+
+    def rung(name: str, executable: Executable, model: nn.Module, resize: Resize) -> Rung:
+        latency = builder.time(executable, _SECONDS).after
+        return Rung(name, executable, builder.scored(executable, model, resize), latency)
+
+    found = []
+    if builder.uncut.precision != "float32":
+        found.append(rung("precision", builder.uncut, job.model, Resize()))
+    if speedup and (sizes := list(job.freedom.sizes or find_sizes(job.model, job.graph, job.splits.train))):
+
+        def is_as_fast(resize: Resize) -> bool:
+            timing = builder.time(builder.draft(job.model, resize(job.example)))
+            return timing.after.speedup >= _AS_FAST * speedup
+
+        resize = sizes[bisect_left(sizes[:-1], True, key=is_as_fast)]
+        resize.install(model := copy_of(job.model))
+        found.append(rung("input", builder.finished(model, resize), model, resize))
+    return found
