@@ -1,139 +1,153 @@
-"""Accuracy at equal measured speed: `speedup`, `keep_macs` and Torch-Pruning.
+"""Accuracy at a measured speed, beside ONNX Runtime's stock INT8.
 
-python benchmarks/speedup.py DATA OUT [--models resnet18 ...]
+python benchmarks/speedup.py DATA OUT [--rows resnet50-int8 ...]
 
-Each rival is cut until it is just as fast as asked, exported, and scored from its file. The files are then
-timed by a loop that shares no code with Secateur. A second run keeps the files and times them again.
+Each row prunes in a process of its own, with no labels, and exports. The file is scored on the test images,
+and timed beside the float32 and stock INT8 files by a loop that shares no code with Secateur. Run it on an
+idle machine. A second run keeps the rows that are done.
 """
 
 import argparse
 import json
+import resource
 import time
-from functools import cache
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
-from cases import calibration, open_case, unlabelled
+import torch
+from cases import open_case, unlabelled
 from comparisons import markdown, write
-from jobs import prepare, pruned_by
-from peer import Peer
-from recalibration import recalibrate
+from onnxruntime import quantization
 
 import secateur
-from secateur.allocate import cost
-from secateur.allocate.latency import latency_model
-from secateur.backends import OnnxModel, Stopwatch
-from secateur.budget import Budget
-from secateur.methods import Auto
-from secateur.search import search_for
-from secateur.search.size import size_target
-from secateur.search.speed import search_limit
+from secateur.backends import OnnxModel
+from secateur.data import as_samples
+from secateur.data.images import ImageDataset
 from secateur.tasks.classification.predictions import evaluate
-from secateur.transforms import RemoveBlocks
 
-RATIOS = (1.25, 1.5, 2.0)
-RIVALS = ("speedup", "keep_macs", "peer")
+INT8 = secateur.Runtime(precision="int8")
+STOCK_SAMPLES = 128
 
 
-class Rivals:
-    def __init__(self, model, train):
-        self.method, self.samples = Auto(), calibration(train)
-        self.job = job = prepare(model, unlabelled(train), self.method)
-        self.scores, self.stopwatch = self.method.score(job), Stopwatch(job.model, job.example, None)
-        self.peer, self.setting = Peer(model, self.samples), None
+@dataclass(frozen=True)
+class Row:
+    model: str
+    options: dict = field(default_factory=dict)
+    times_stock: float | None = None
+    """The speed-up to ask for, as a multiple of stock INT8's."""
 
-    def by_speedup(self, ratio):
-        search = search_for(self.job, self.method, Budget("speedup", ratio), None, self.stopwatch)
-        plan = search.choose(self.scores).plan
-        model, _ = self.method.recover(self.job, self.scores, plan)
-        return model, f"{len(plan[RemoveBlocks].names)} blocks removed"
 
-    def by_keep_macs(self, ratio):
-        job, macs = self.job, cost.macs(self.job.graph)
+ALL = {"runtime": INT8, "allow": "all"}
+ROWS = {
+    "resnet50-int8": Row("resnet50", ALL, 2),
+    "resnet18-int8": Row("resnet18", ALL, 1.6),
+    "mobilenetv2-int8": Row("mobilenetv2", ALL, 1.5),
+    "resnet18-float32": Row("resnet18", {"speedup": 2}),
+    "resnet50-float32": Row("resnet50", {"speedup": 2}),
+    "resnet56-factors": Row("resnet56", {"keep_macs": 0.5, "allow": ["factors"]}),
+    "resnet18-factors": Row("resnet18", {"keep_macs": 0.5, "allow": ["factors"]}),
+    "efficientnet-uncut": Row("efficientnet", {"keep_macs": 1, "runtime": INT8}),
+    "mobilenetv3-uncut": Row("mobilenetv3", {"keep_macs": 1, "runtime": INT8}),
+    "resnet18-distilled": Row("resnet18", ALL | {"epochs": 20}, 1.6),
+    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 10}, 2),
+}
 
-        def speedup_at(limit):
-            plan = self.method.allocate(job, self.scores, size_target(job, macs, limit, None))
-            return self.stopwatch(plan.apply(job.model), 1.5).after.speedup
 
-        limit, _ = search_limit(
-            speedup_at, 0.15 * macs.whole, macs.whole, speedup_at(0.15 * macs.whole), ratio
+def baselines(data, name, folder):
+    """The float32 file, and the same after `quantize_static` with min-max ranges."""
+    plain, stock = folder / f"{name}.onnx", folder / f"{name}-stock.onnx"
+    if not stock.exists():
+        model, train, _ = open_case(data, name)
+        secateur.export(model, train, plain, force=True)
+        feeds = ({"input": x.inputs[0].contiguous().numpy()} for x in train[:STOCK_SAMPLES].batches(1))
+        reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+        quantization.quantize_static(
+            plain, stock, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
         )
-        return pruned_by(self.method, job, size_target(job, macs, limit, None), self.scores).model, ""
-
-    def by_peer(self, ratio):
-        multiple = latency_model(self.stopwatch.runtime).multiple
-        self.setting = self.setting or self.peer.best_setting(1 / RATIOS[1], multiple)
-
-        def speedup_at(kept):
-            return self.stopwatch(self.peer.cut(self.setting, 1 - kept, multiple), 1.5).after.speedup
-
-        kept, _ = search_limit(speedup_at, 0.2, 1, speedup_at(0.2), ratio)
-        model = self.peer.cut(self.setting, 1 - kept, multiple)
-        recalibrate(model, self.samples)
-        return model, str(self.setting)
+    return plain, stock
 
 
-def make_files(data, name, folder):
-    model, train, test = open_case(data, name)
-    rivals = cache(lambda: Rivals(model, train))
-
-    def keep(label, make):
-        file = folder / f"{name}-{label}.onnx"
-        if not file.with_suffix(".json").exists():
-            network, note = make()
-            secateur.export(network, train, file, force=True)
-            facts = {"accuracy": evaluate(OnnxModel(file), test).accuracy, "note": note}
-            facts["macs"] = rivals().peer.keeps(network)
-            file.with_suffix(".json").write_text(json.dumps(facts))
-            print(file.stem, facts, flush=True)
-        return file
-
-    files = {"original": keep("original", lambda: (model, ""))}
-    for rival in RIVALS:
-        for ratio in RATIOS:
-            files[ratio, rival] = keep(f"{ratio}-{rival}", lambda: getattr(rivals(), f"by_{rival}")(ratio))  # noqa: B023
-    return files, train.example(1).inputs[0].contiguous().numpy()
+def pruned(data, name, options, file):
+    """`prune` is given no test split, so its time is what a user without labels waits."""
+    model, train, _ = open_case(data, name)
+    started = time.perf_counter()
+    result = secateur.prune(model, unlabelled(train), **options)
+    result.export(file, force=True)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return {"seconds": time.perf_counter() - started, "gigabytes": peak, "report": result.report}
 
 
-def milliseconds(files, image, rounds=20):
+def accuracy(data, name, file):
+    """The images are preprocessed as the file says."""
+    if not (known := file.with_suffix(".accuracy")).exists():
+        model, (_, _, test) = OnnxModel(file), open_case(data, name)
+        images = ImageDataset(
+            test.dataset.images, model.preprocessing or test.dataset.preprocessing, model.class_names
+        )
+        known.write_text(str(evaluate(model, as_samples(images, torch.nn.Identity())).accuracy))
+    return float(known.read_text())
+
+
+def milliseconds(files, rounds=60):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     sessions = [onnxruntime.InferenceSession(file, options) for file in files]
 
     def turn(session):
-        feed = {session.get_inputs()[0].name: image}
+        (given,) = session.get_inputs()
+        feed = {given.name: np.random.default_rng(0).normal(size=(1, *given.shape[1:])).astype(np.float32)}
         session.run(None, feed)
         start = time.perf_counter()
         for _ in range(3):
             session.run(None, feed)
         return 1000 * (time.perf_counter() - start) / 3
 
-    return np.median([[turn(session) for session in sessions] for _ in range(rounds)], axis=0)
+    return np.median([[turn(session) for session in sessions] for _ in range(rounds)], axis=0).tolist()
+
+
+def measured(data, label, folder):
+    row, file = ROWS[label], folder / f"{label}.onnx"
+    files, options = [*baselines(data, row.model, folder), file], row.options
+    if row.times_stock:
+        plain, stock = milliseconds(files[:2])
+        options = options | {"speedup": round(row.times_stock * plain / stock, 2)}
+    with ProcessPoolExecutor(1) as pool:
+        found = pool.submit(pruned, data, row.model, options, file).result()
+    file.with_suffix(".accuracy").unlink(missing_ok=True)
+    return found | {"ms": milliseconds(files), "accuracy": [accuracy(data, row.model, x) for x in files]}
+
+
+def line(label, found):
+    (plain, stock, own), (whole, stocks, ours), report = found["ms"], found["accuracy"], found["report"]
+    return [
+        label,
+        f"{whole:.2f}, {plain:.1f} ms",
+        f"{plain / stock:.2f}×, {whole - stocks:.2f}",
+        f"{plain / own:.2f}×, {whole - ours:.2f}",
+        f"{stock / own:.2f}×",
+        f"{report['export']['precision']}, {report['input_size']['after'][0]} px",
+        f"{report['macs']['after'] / report['macs']['before']:.0%}",
+        f"{found['seconds']:.0f}",
+        f"{found['gigabytes']:.1f} GB",
+    ]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--models", nargs="+", default=["resnet18", "resnet50", "mobilenetv2"])
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    lines = []
-    for name in args.models:
-        files, image = make_files(args.data, name, args.out)
-        facts = {key: json.loads(file.with_suffix(".json").read_text()) for key, file in files.items()}
-        times = dict(zip(files, milliseconds(files.values(), image), strict=True))
-        whole = facts["original"]["accuracy"]
-        for ratio in RATIOS:
-            cells = [
-                f"{times['original'] / times[key]:.2f}×, {facts[key]['accuracy'] - whole:+.1f}"
-                for key in ((ratio, rival) for rival in RIVALS)
-            ]
-            notes = [facts[ratio, rival]["note"] for rival in ("speedup", "peer")]
-            lines.append([f"{name} ({whole:.1f}, {times['original']:.1f} ms)", ratio, *cells, *notes])
-    header = ["Model", "Asked", "`speedup`", "`keep_macs`", "Peer", "`speedup`'s blocks", "Peer's setting"]
-    write(args.out, "speedup", lines, markdown(header, lines))
+    saved = args.out / "speedup.json"
+    rows = json.loads(saved.read_text()) if saved.exists() else {}
+    header = ["Row", "Unpruned", "Stock INT8", "Secateur", "Over stock", "File", "MACs", "Seconds", "Memory"]
+    for label in (label for label in args.rows if label not in rows):
+        rows[label] = measured(args.data, label, args.out)
+        write(args.out, "speedup", rows, markdown(header, (line(*row) for row in rows.items())))
 
 
 if __name__ == "__main__":

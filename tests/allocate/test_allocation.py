@@ -82,7 +82,7 @@ def test_the_search_is_all_but_exact_where_it_cannot_keep_every_plan(seed):
     damage, plans = curves(target, seed), np.stack(np.meshgrid(*target.options), -1).reshape(-1, 5)
     front, macs, harms = front_of(target, damage), chain_macs(plans), harm(damage, plans)
     for limit in np.linspace(macs.min(), macs.max(), 15):
-        assert harm(damage, front.under(limit)[0]) <= 1.02 * harms[macs <= limit].min() + 1e-6
+        assert harm(damage, front.under(limit)[1]) <= 1.02 * harms[macs <= limit].min() + 1e-6
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -95,8 +95,7 @@ def test_blocks_and_widths_are_chosen_together(seed):
     front, macs = front_of(target, damage), 7 * s + 2 * s * a + (s * b + b * c + c * s) * (c > 0)
     assert target.least == macs.min()
     for limit in np.linspace(macs.min(), macs.max(), 15):
-        widths, gone = front.under(limit)
-        widths[[block.last_group for block in gone]] = 0
+        _, widths = front.under(limit)
         assert macs[(plans == widths).all(1)] <= limit
         assert harm(damage, widths) == pytest.approx(harm(damage, plans[macs <= limit]).min(), abs=1e-6)
 
@@ -106,7 +105,7 @@ def test_a_looser_budget_never_gives_a_worse_plan(seed):
     target = chain(*[48] * 10)
     damage = curves(target, seed)
     front, limits = front_of(target, damage), np.linspace(target.least, target.cost.whole, 40)
-    harms = [harm(damage, front.under(limit)[0]) for limit in limits]
+    harms = [harm(damage, front.under(limit)[1]) for limit in limits]
     assert np.diff(harms).max() <= 1e-6
     assert harms[-1] == 0
 
@@ -115,13 +114,13 @@ def test_budget_is_left_unused_rather_than_harm_done():
     target = chain(32, 32, round_to=16)
     damage = [1e-4 * np.arange(33), np.arange(33.0)]
     # Halving the harmful group would land right on the limit, and halving the other lands well below it.
-    assert front_of(target, damage).under(target.cost(np.array([32, 16])))[0].tolist() == [16, 32]
+    assert front_of(target, damage).under(target.cost(np.array([32, 16])))[1].tolist() == [16, 32]
 
 
 def test_where_nothing_matters_the_cut_is_even():
     target = chain(64, 64, 64)
     channels = replace(target, cost=cost.channels(target.graph))
-    assert front_of(channels, [np.zeros(65)] * 3).under(96)[0].tolist() == [32, 32, 32]
+    assert front_of(channels, [np.zeros(65)] * 3).under(96)[1].tolist() == [32, 32, 32]
 
 
 @settings(max_examples=25)
@@ -151,7 +150,7 @@ def test_only_a_deep_cut_takes_odd_widths_by_default_and_a_lighter_one_is_never_
     target = replace(chain(12, 20, 32, round_to=16), graded=True)
     whole, damage = target.cost.whole, curves(target, 0)
     front = front_of(target, damage)
-    plans = [front.under(limit)[0] for limit in np.linspace(target.least, whole, 60)]
+    plans = [front.under(limit)[1] for limit in np.linspace(target.least, whole, 60)]
     assert np.diff(harm(damage, plans)).max() <= 1e-6
     odd = [target.cost(plan) for plan in plans if (plan % 4).any()]
     assert 0 < max(odd) <= whole / 2

@@ -8,14 +8,21 @@ import pytest
 import torch
 from torch import nn
 
-from secateur.backends import OnnxModel, export
+from secateur.backends import Executable, Flat, OnnxModel
+from secateur.backends.exporting import notes_of, write_export
 from secateur.data import Batch
 from secateur.data.images import Preprocessing
 from secateur.errors import SecateurError
+from secateur.models import Origin
 
 PREPROCESSING, NAMES = Preprocessing((8, 8)), ["chat", "猫"]
 EXAMPLE = Batch((torch.linspace(-1, 1, 192).view(1, 3, 8, 8),))
 SUFFIXES = [".onnx", ".pt2"]
+
+
+def export(model, example, path, force=False, **notes):
+    return write_export(Executable(Flat(model, example)), notes_of(Origin("net", **notes)), path, force)
+
 
 ELSEWHERE = """
 import json, sys

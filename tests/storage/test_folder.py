@@ -120,7 +120,7 @@ def test_the_wrong_model_is_refused(folder, pruned):
 @pytest.mark.parametrize(
     ("keys", "value", "message"),
     [
-        (["format"], 2, "upgrade"),
+        (["format"], 3, "upgrade"),
         (["format"], True, "not a Secateur plan"),
         (["surprise"], 1, "exactly the fields"),
         (["origin"], {"spec": 3}, "spec must be text"),

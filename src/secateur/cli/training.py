@@ -31,9 +31,8 @@ def train(
             "device": model.device,
         }
         images = splits.pop("data")
-        trained = api.train(
-            model.name, images, training=settings, checkpoints=checkpoints, **options | splits
-        )
+        options |= splits
+        trained = api.train(model.name, images, training=settings, checkpoints=checkpoints, **options)
         report = signed(trained.report | provenance(trained.model, options["seed"]))
         extras = pages.files(report, pages.training)
         storage.save(trained.model, output.out, extras=extras, force=output.force)

@@ -14,7 +14,7 @@ from secateur.calibration.curvature import back_propagate
 from secateur.graph import Consumer
 from secateur.quantise.float_graph import FloatGraph
 from secateur.quantise.matching import match
-from secateur.quantise.placement import output_axis, place
+from secateur.quantise.placement import GATES, output_axis, place
 from secateur.quantise.qdq import IntegerWeights, Range, written
 from secateur.quantise.ranges import Histogram
 from secateur.quantise.rounding import rounded
@@ -26,11 +26,13 @@ class Quantiser:
         self._graph, self._most = _float_graph(float32, runtime), _largest_weight(runtime)
         self._weights: dict[str, IntegerWeights] = {}
         names = {self._graph.rearranged.get(name, name) for name in place(self._graph).tensors}
+        gates = {node.output[0] for node in self._graph.nodes if node.op_type in GATES}
+        names -= gates
         matches = match(self._graph, sorted(names), float32.flat, calibration) if names else {}
         histograms, statistics = _gathered(calibration, task, {x[0] for x in matches.values() if x})
         best = {value: histogram.best() for value, histogram in sorted(histograms.items())}
         found = {name: best[values[0]] if values else ((0, 0), np.inf) for name, values in matches.items()}
-        self._ranges = {name: limits for name, (limits, _) in found.items()}
+        self._ranges = {name: limits for name, (limits, _) in found.items()} | dict.fromkeys(gates, (0, 1))
         self._harm = {name: harm for name, (_, harm) in found.items()}
         self._statistics = {
             name: statistics[x] for name, values in matches.items() for x in values if x in statistics

@@ -9,6 +9,8 @@ from secateur.quantise.float_graph import FloatGraph, attributes
 
 _ARITHMETIC = {"Add", "Mul", "Concat", "GlobalAveragePool", "AveragePool"}
 _MOVES = {"MaxPool", "Flatten", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice"}
+GATES = {"Sigmoid", "HardSigmoid"}
+"""Their results need no calibration."""
 _CLAMPS = {"Relu", "Clip"}
 
 
@@ -31,7 +33,7 @@ def place(graph: FloatGraph, floats: Collection[str] = ()) -> Placement:
         if is_layer(graph, node):
             # Only a matrix product has a kernel that gives floats.
             is_wanted = is_wanted or node.op_type == "Conv"
-        elif not (is_wanted and _has_integer_kernel(graph, node)):
+        elif not (is_wanted and node.op_type in _ARITHMETIC | _MOVES | GATES and len(node.output) == 1):
             continue
         tensors = [*inputs, *[result] * is_wanted]
         if all(name in graph.shapes and graph.rearranged.get(name, name) not in floats for name in tensors):
@@ -68,16 +70,9 @@ def activations(node: NodeProto) -> list[str]:
     return list(node.input if node.op_type in _ARITHMETIC else node.input[:1])
 
 
-def _has_integer_kernel(graph: FloatGraph, node: NodeProto) -> bool:
-    """Less those that are slower: runtimes fuse x · gate(x) in float, and look it up bytewise in integers."""
-    gates = (graph.makers[name] for name in node.input if name in graph.makers)
-    is_self_gated = node.op_type == "Mul" and any(set(gate.input) & set(node.input) for gate in gates)
-    return node.op_type in _ARITHMETIC | _MOVES and len(node.output) == 1 and not is_self_gated
-
-
 def _after_clamp(graph: FloatGraph, node: NodeProto) -> str:
     """A range that starts at zero does a ReLU's work."""
     name = node.output[0]
     users = graph.users[name]
     is_clamped = len(users) == 1 and users[0].op_type in _CLAMPS and name not in graph.outputs
-    return users[0].output[0] if is_clamped and node.op_type not in _MOVES else name
+    return users[0].output[0] if is_clamped and node.op_type not in _MOVES | GATES else name

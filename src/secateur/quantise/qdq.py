@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import NodeProto, helper
 
-from secateur.quantise.float_graph import FloatGraph
+from secateur.quantise.float_graph import FloatGraph, attributes
 from secateur.quantise.placement import Placement, activations, is_layer, output_axis
 
 Range = tuple[float, float]
@@ -38,9 +38,9 @@ def written(
         constants.update({f"{name}_scale": scale, f"{name}_zero_point": zero})
         return [f"{name}_scale", f"{name}_zero_point"]
 
-    def dequantised(name: str, values: np.ndarray, scales: np.ndarray, axis: int) -> str:
+    def dequantised(name: str, values: np.ndarray, scales: np.ndarray, axis: int = 0) -> str:
         constants[f"{name}_quantized"] = values
-        inputs = [f"{name}_quantized", *parameters(name, scales, np.zeros(len(scales), values.dtype))]
+        inputs = [f"{name}_quantized", *parameters(name, scales, np.zeros(scales.shape, values.dtype))]
         nodes.append(helper.make_node("DequantizeLinear", inputs, [name], axis=axis))
         return name
 
@@ -51,11 +51,16 @@ def written(
     def after(name: str) -> str:
         return name if name in placement.results else f"{name}_dequantized"
 
-    def quantise(name: str) -> None:
+    def quantise(name: str, slope: float = 1) -> None:
         if name in placement.tensors:
             step = step_of(limits := ranges[placement.tensors[name]])
             own = parameters(name, step, np.array(np.round(-limits[0] / step), np.uint8))
-            nodes.append(helper.make_node("QuantizeLinear", [before(name), *own], [f"{name}_quantized"]))
+            first = (
+                parameters(f"{name}_sum", np.array(step / slope, np.float32), constants[own[1]])
+                if slope != 1
+                else own
+            )
+            nodes.append(helper.make_node("QuantizeLinear", [before(name), *first], [f"{name}_quantized"]))
             nodes.append(helper.make_node("DequantizeLinear", [f"{name}_quantized", *own], [after(name)]))
 
     for given in graph.model.graph.input:
@@ -73,7 +78,16 @@ def written(
                 if weights.bias is not None:
                     bias = np.round(weights.bias / (step * weights.scales)).astype(np.int32)
                     node.input.append(dequantised(f"{stem}_b", bias, step * weights.scales, 0))
-        nodes.append(node)
-        for name in old.output:
-            quantise(name)
+        if stem in placement.nodes and old.op_type == "HardSigmoid":
+            # It has no integer kernel. A sum has, whose range does the clipping and whose step the slope.
+            given = {"alpha": 0.2, "beta": 0.5} | attributes(old)
+            shift = dequantised(
+                f"{stem}_shift", np.array(1, np.uint8), np.array(given["beta"] / given["alpha"], np.float32)
+            )
+            nodes.append(helper.make_node("Add", [node.input[0], shift], node.output))
+            quantise(stem, given["alpha"])
+        else:
+            nodes.append(node)
+            for name in old.output:
+                quantise(name)
     return graph.serialised(nodes, constants)
