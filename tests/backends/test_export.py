@@ -116,7 +116,7 @@ def test_keywords_and_several_outputs(tmp_path):
 
 class Unfaithful(nn.Module):
     def forward(self, x):
-        return x * (2 if torch.compiler.is_exporting() else 3)
+        return x * (2 if torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export() else 3)
 
 
 class FixedBatch(nn.Module):

@@ -187,7 +187,7 @@ def test_every_setting_can_be_written_as_a_flag(method):
         ("--keep-macs 0.5 --set sample=3", "no setting 'sample'"),
         ("--keep-macs 0.5 --set samples=many", "samples takes int"),
         ("--keep-macs 0.5 --training optimiser=lion", "optimiser takes"),
-        ("--keep-macs 0.5 --runtime tvm", "onnxruntime or torch"),
+        ("--keep-macs 0.5 --runtime tvm", "one of onnxruntime, "),
         ("--keep-macs 0.5 --device abacus", "abacus"),
         ("--keep-macs 0.5 --ignore tail", "no submodule tail"),
         ("--keep-macs 0.5 --size big", "--size"),

@@ -1,3 +1,4 @@
+import zipfile
 from argparse import Namespace
 from pathlib import Path
 
@@ -118,9 +119,31 @@ def test_a_bad_checkpoint_leaves_the_model_untouched(state, path, spoil, message
     torch.testing.assert_close(model.state_dict(), before)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_an_old_checkpoint_runs_no_code_and_stays_within_its_bytes(path, tmp_path):
+    class Touching:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"weight": torch.ones(2), "other": Touching()}, path, _use_new_zipfile_serialization=False)
+    with pytest.raises(SecateurError, match=r"would run code \(_?io.open"):
+        loaded(path)
+    assert not (tmp_path / "ran").exists()
+    torch.save({"weight": torch.ones(77)}, path, _use_new_zipfile_serialization=False)
+    whole = path.read_bytes()
+    for spoilt in (
+        whole[:-1],
+        whole.replace(b"K\x00KM\x85", b"K\x01KM\x85"),
+    ):  # the second starts one further on
+        assert spoilt != whole
+        path.write_bytes(spoilt)
+        with pytest.raises(SecateurError, match="damaged"):
+            loaded(path)
+
+
 def test_torchscript_is_refused(path):
-    torch.jit.trace(nn.Linear(1, 1), torch.ones(1)).save(path)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, content in {"version": "3", "constants.pkl": "", "data.pkl": ""}.items():
+            archive.writestr(f"model/{name}", content)
     with pytest.raises(SecateurError, match=r"would run code \(TorchScript\)"):
         loaded(path)
 

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -79,10 +78,8 @@ def exporting(model: nn.Module, target: str) -> Iterator[None]:
     """Exporters print, warn, log and fail in many ways. The user gets silence, or one line."""
     disabled, sink = logging.root.manager.disable, io.StringIO()
     logging.disable(logging.CRITICAL)
-    # On failure, C++ code prints the whole graph to standard output, and has no setting to stop that.
-    no_graph = patch("torch._C._jit_onnx_log")
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink), no_graph:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sink), redirect_stderr(sink):
             yield
     except Exception as error:
         raise SecateurError(f"cannot export {type(model).__name__} to {target}: {_cause(error)}") from error

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -78,7 +79,10 @@ def _traced(flat: Flat, names: dict[str, Any]) -> Any:
     for name, *lengths in zip(names["output_names"], *sizes, strict=True):
         if lengths[0] != lengths[1]:
             dynamic[name] = {0: "batch" if lengths[0] == (1,) else f"{name}_rows"}
-    torch.onnx.export(flat, inputs, file, dynamic_axes=dynamic, dynamo=False, **names)  # type: ignore[arg-type]
+    # It always turns on a log, by which C++ code prints the whole graph on a failure.
+    torch._C._jit_set_onnx_log_enabled(False)
+    with patch("torch._C._jit_set_onnx_log_enabled"):
+        torch.onnx.export(flat, inputs, file, dynamic_axes=dynamic, dynamo=False, **names)  # type: ignore[arg-type]
     return onnx.load_model_from_string(file.getvalue())
 
 

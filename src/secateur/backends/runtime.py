@@ -39,7 +39,7 @@ class Runtime:
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))
         if self.name not in BACKENDS:
-            raise SecateurError(f"the runtime must be {' or '.join(BACKENDS)}, not {self.name!r}")
+            raise SecateurError(f"the runtime must be one of {', '.join(BACKENDS)}, not {self.name!r}")
         if not find_spec(self.name):
             raise SecateurError(f"{self.name} is not installed; run pip install 'secateur[{self.name}]'")
         if self.precision not in self.backend.precisions:

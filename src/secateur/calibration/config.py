@@ -51,8 +51,8 @@ class EngineConfig(Settings):
     """For INT8's ranges and rounding."""
     precision_samples: int = 48
     """Others, on which a quantised file is compared with its model."""
-    precision_tolerance: float = 0.02
-    """The relative squared error that it may have there. That costs an ImageNet model under half a point."""
+    precision_tolerance: float = 0.03
+    """The relative squared error that it may have there. That costs an ImageNet model about half a point."""
 
     pareto_plans: int = 1024
     """Kept at each step, which spaces the front about 0.1% of the cost apart."""

@@ -12,6 +12,7 @@ from torch import nn
 
 from secateur.checksum import read_checked
 from secateur.errors import SecateurError
+from secateur.models.legacy import load_legacy
 
 Weights = dict[str, torch.Tensor]
 
@@ -106,6 +107,9 @@ def _load(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return read_checked(path)
+        with path.open("rb") as file:
+            if not file.peek(2).startswith(b"PK"):
+                return load_legacy(file, dict.fromkeys(_BOOKKEEPING, _Skipped))
         stand_ins: list[Any] = [(_Skipped, name) for name in _BOOKKEEPING]
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True)

@@ -19,7 +19,7 @@ _DROPPED_BITS = 3
 _BINS = 1 << (16 - _DROPPED_BITS)
 _SAMPLED = 1 << 15
 _SHARES = np.geomspace(1 / 64, 1, 49)
-CLIPPING_WEIGHT = 10
+_CLIPPING_WEIGHT = 2
 """Clipped values all err the same way, so their harm adds up faster than noise does."""
 
 
@@ -55,7 +55,7 @@ class Histogram:
         noise = (
             ((highs[:, None] + lows) / STEPS) ** 2 / 12 * (energy[positive].sum() + energy[negative].sum())
         )
-        harm = (noise + CLIPPING_WEIGHT * clipping)[::-1, ::-1]  # a tie goes to the widest
+        harm = (noise + _CLIPPING_WEIGHT * clipping)[::-1, ::-1]  # a tie goes to the widest
         high, low = np.unravel_index(harm.argmin(), harm.shape)
         return (-lows[-1 - low], highs[-1 - high]), float(harm.min())
 
