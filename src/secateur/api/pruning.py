@@ -79,7 +79,7 @@ def prune(
     least_val = samples_to_resolve(budget, method) if budget.kind == "max_drop" and not evaluate else 0
     splits = inputs.split(task, [method], training, least_val, reports=True)
     graph = inputs.trace(ignore)
-    freedom = Freedom.find(original, graph, splits.train, allow)
+    freedom = Freedom.find(original, graph, splits.train, allow, for_time=budget.kind == "speedup")
     job = Job(original, graph, task, splits, training, seed, Checkpoints(checkpoints), freedom)
 
     # Whatever can be refused is refused now.

@@ -1,7 +1,7 @@
 """The matrix products that take most of the engine's time.
 
-On a CPU they go to oneDNN, which uses AVX-512 wherever it is present. PyTorch's default, MKL, leaves it
-unused on AMD processors, and takes twice as long there.
+On a CPU with AVX-512 they go to oneDNN. PyTorch's default, MKL, leaves it unused on AMD processors, and takes
+twice as long there.
 """
 
 import torch
@@ -10,19 +10,22 @@ from secateur.errors import SecateurError
 
 _ROWS_IN_CACHE = 2048
 _COLUMNS = 256
+_HAS_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """a @ b, for matrices or stacks of them."""
-    if not _suits_onednn(a, b):
+    if not (_HAS_AVX512 and _is_plain(a, b)):
         return a @ b
     left, right = a.flatten(0, -2), b.flatten(0, -2).T
+    if not right.T.is_contiguous():  # with gaps between its rows, it gets a kernel a hundred times as slow
+        right = right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "").view(*a.shape[:-1], -1)
 
 
 def moment(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """aᵀb, for tall tables."""
-    if not _suits_onednn(a, b):
+    if not (_HAS_AVX512 and _is_plain(a, b)):
         return a.mT @ b
     total = b.new_zeros(*b.shape[:-2], b.shape[-1], a.shape[-1])
     for left, right in zip(b.split(_ROWS_IN_CACHE, -2), a.split(_ROWS_IN_CACHE, -2), strict=True):
@@ -37,7 +40,7 @@ def gram(x: torch.Tensor) -> torch.Tensor:
 
 def add_lower_gram(total: torch.Tensor, x: torch.Tensor, weight: float = 1) -> torch.Tensor:
     """Add xᵀx to `total`, on and below the diagonal only: that is half the work, and all there is to know."""
-    if x.shape[-1] <= _COLUMNS or not _suits_onednn(x, x):
+    if x.shape[-1] <= _COLUMNS or not _is_plain(x, x):
         return total.add_(moment(x, x), alpha=weight)
     for rows in x.split(_ROWS_IN_CACHE, -2):
         columns = rows.mT.contiguous()
@@ -52,9 +55,9 @@ def mirrored(lower: torch.Tensor) -> torch.Tensor:
     return lower.tril().add_(lower.tril(-1).mT)
 
 
-def _suits_onednn(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _is_plain(a: torch.Tensor, b: torch.Tensor) -> bool:
     single = a.shape[:-2].numel() == 1 and a.numel() > 0 and b.numel() > 0
-    return single and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+    return single and a.is_cpu and a.dtype == torch.float32
 
 
 def add_moment(total: torch.Tensor, rows: torch.Tensor, weight: float = 1) -> None:

@@ -11,6 +11,8 @@ from secateur.transforms.blocks import Block, find_blocks
 from secateur.transforms.factors import find_factorable
 from secateur.transforms.resolution import Resize, find_sizes
 
+_IMAGE_CHANNELS = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Freedom:
@@ -22,10 +24,23 @@ class Freedom:
     """The smaller inputs, from the largest down, and the graph at each."""
 
     @classmethod
-    def find(cls, model: nn.Module, graph: Graph, samples: Samples, allow: Collection[str]) -> Freedom:
+    def find(
+        cls,
+        model: nn.Module,
+        graph: Graph,
+        samples: Samples,
+        allow: Collection[str],
+        *,
+        for_time: bool = False,
+    ) -> Freedom:
         example = Placement.of(model).move(samples.example())
+        factors = find_factorable(model, graph, example) if "factors" in allow else []
+        if (
+            for_time
+        ):  # runtimes have a kernel of their own for an image's few channels, which a half would miss
+            factors = [layer for layer in factors if layer.inputs.size > _IMAGE_CHANNELS]
         return cls(
             find_blocks(model, graph, example) if "blocks" in allow else (),
-            find_factorable(model, graph, example) if "factors" in allow else (),
+            factors,
             find_sizes(model, graph, samples) if "resolution" in allow else {},
         )
