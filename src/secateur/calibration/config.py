@@ -42,8 +42,8 @@ class EngineConfig(Settings):
     """Of the damage from a lower rank, beside that from lost channels."""
     resolution_samples: int = 128
     """For the damage from each smaller input."""
-    resolution_weight: float = 1
-    """Of that damage. It is measured in full, and much of it is harmless."""
+    resolution_weight: float = 0.3
+    """Of that damage. Much of it is the harmless change that any other view of an image brings."""
     factor_steps: int = 6
     """Conjugate gradient steps that refit a split layer's first half to its second."""
 
