@@ -19,6 +19,8 @@ from secateur.importance.ranks import gradient_metric, leading_factors
 from secateur.reconstruct.regression import Activation, RegressionData, regress
 from secateur.transforms.factors import as_matrix, as_weight, kernel_of
 
+_ROWS_AT_ONCE = 2048
+
 
 @dataclass(eq=False)
 class Split:
@@ -59,48 +61,59 @@ def _regressed(
     intercept: bool,
     config: EngineConfig,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    (height, width), outputs = kernel_of(weight.shape), len(weight)
-    count = sum(distributed.gathered(rows.fitted))
-    # With a kernel's columns outermost, P applies to each of them alike.
-    x = rows.x[0].unflatten(1, (height, width, -1)).transpose(1, 2).flatten(1)
-    old = _by_column(as_matrix(weight), width)
+    """P, Q, and a constant to add to the output. It overwrites `rows`."""
+    (height, width), x = kernel_of(weight.shape), rows.x[0]
+    for part in x.split(_ROWS_AT_ONCE):  # with a kernel's columns outermost, P applies to each of them alike
+        part.copy_(part.unflatten(1, (height, width, -1)).transpose(1, 2).flatten(1).clone())
+    old, count = _stacked(as_matrix(weight), width), sum(distributed.gathered(rows.fitted))
     mean = distributed.total(x[: rows.fitted].sum(0, keepdim=True)) / count * intercept
-    rows = replace(rows, x=x.sub_(mean)[None], base=rows.base.add_(mean @ old * rows.slope))
-    moment = distributed.total(gram(x[: rows.fitted]))
-    dense = old
-    if DENSE:
-        own = replace(rows, base=rows.base.clone())
-        dense = regress(own, old[None], activation, intercept, config, moment[None])[0][0]
-    moment = damped(moment, RIDGE * len(moment) / count, config.input_damping)
+    x -= mean
+    rows.base.add_(mean @ old * rows.slope)
+    moment, own = distributed.total(gram(x[: rows.fitted])), replace(rows, base=rows.base.clone())
+    (dense,), _ = regress(own, old[None], activation, intercept, config, moment[None])
 
-    blocks = moment.view(width, -1, width, len(moment) // width)
-    inputs = blocks.diagonal(0, 0, 2).mean(-1)
-    matrix = dense.view(width, -1, outputs).transpose(0, 1).flatten(1)
-    first = leading_factors(matrix, inputs, gradients, rank)[0]
-    wanted = product(moment, dense)
-    second = _best_second(first, moment, wanted)
-    for _ in range(ROUNDS if width > 1 else 0):
-        metric = gradients.view(width, outputs, width, outputs).diagonal(0, 0, 2).mean(-1)
-        first = _better_first(first, second, moment, inputs, wanted, metric, config.factor_steps)
-        second = _best_second(first, moment, wanted)
-
-    # Uncorrelated channels of equal variance suit both the ridge and a later quantisation.
-    root = torch.linalg.cholesky(damped(product(product(first.T, inputs), first), 0, 1e-6).double()).float()
-    first = torch.linalg.solve_triangular(root.T, first, upper=True, left=False)
-    second = (root.T @ second.view(width, -1, outputs)).flatten(0, 1)
+    moment = damped(moment, config.factor_ridge * len(moment) / count, config.input_damping)
+    first, second = _closest(dense, moment, gradients, rank, width, config)
     between = product(x.view(-1, len(first)), first).view(1, len(x), -1)
     (second,), (shift,) = regress(replace(rows, x=between), second[None], activation, intercept, config)
     shift = shift + mean @ (old - _expanded(first, second))
     balance = (second.norm() / first.norm().clamp(min=1e-30)).sqrt().clamp(min=1e-30)
-    return first * balance, second.view(width, -1, outputs).transpose(0, 1).flatten(1) / balance, shift
+    return first * balance, _side_by_side(second, width) / balance, shift
 
 
-DENSE, RIDGE, ROUNDS = True, 0.1, 2
+def _closest(
+    dense: torch.Tensor,
+    moment: torch.Tensor,
+    gradients: torch.Tensor,
+    rank: int,
+    width: int,
+    config: EngineConfig,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """P, and Q stacked as `dense` is."""
+    inputs, metric = (
+        x.view(width, -1, width, len(x) // width).diagonal(0, 0, 2).mean(-1) for x in (moment, gradients)
+    )
+    first, wanted = (
+        leading_factors(_side_by_side(dense, width), inputs, gradients, rank)[0],
+        product(moment, dense),
+    )
+    second = _best_second(first, moment, wanted)
+    for _ in range(config.factor_rounds if width > 1 else 0):
+        first = _better_first(first, second, moment, inputs, wanted, metric, config.factor_steps)
+        second = _best_second(first, moment, wanted)
+    # Uncorrelated channels of equal variance suit both the ridge and a later quantisation.
+    root = torch.linalg.cholesky(damped(product(product(first.T, inputs), first).double(), 0, 1e-5)).float()
+    first = torch.linalg.solve_triangular(root.T, first, upper=True, left=False)
+    return first, (root.T @ second.unflatten(0, (width, -1))).flatten(0, 1)
 
 
-def _by_column(matrix: torch.Tensor, width: int) -> torch.Tensor:
-    """From (rows, columns × outputs) to (columns × rows, outputs)."""
-    return matrix.view(len(matrix), width, -1).transpose(0, 1).flatten(0, 1)
+def _stacked(matrix: torch.Tensor, width: int) -> torch.Tensor:
+    """The blocks of a kernel's columns, one above the other."""
+    return torch.cat(matrix.chunk(width, 1))
+
+
+def _side_by_side(stacked: torch.Tensor, width: int) -> torch.Tensor:
+    return torch.cat(stacked.chunk(width), 1)
 
 
 def _expanded(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
