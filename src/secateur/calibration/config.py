@@ -38,8 +38,6 @@ class EngineConfig(Settings):
     """The same for its gradient moment, which has seen only one direction for each sample."""
     gradient_shrinkage: float = 0.1
     """Times the outputs for each sample: how far that moment's correlations are distrusted."""
-    rank_weight: float = 1
-    """Of the damage from a lower rank, beside that from lost channels."""
     resolution_samples: int = 128
     """For the damage from each smaller input."""
     resolution_weight: float = 0.3
@@ -51,7 +49,7 @@ class EngineConfig(Settings):
     factor_steps: int = 6
     """Of conjugate gradients in each round. The preconditioner is close, so few are needed."""
 
-    range_samples: int = 128
+    range_samples: int = 64
     """For INT8's ranges and rounding."""
     precision_samples: int = 48
     """Others, on which a quantised file is compared with its model."""

@@ -73,7 +73,7 @@ class Auto(Method, Settings):
         ranks = {x.result: RankDamage(x) for x in track(factors, "Ordering ranks")}
         watchers = {value: x.watch for value, x in ranks.items()}
         curves = damage_curves(calibration, job.task, samples[-held_out:], statistics, terms, watchers)
-        curves += [config.rank_weight * x.curve() for x in ranks.values()]
+        curves += [x.curve() for x in ranks.values()]
         shares = lasting_shares(graph, config.lasting_share, job.freedom.factors)
         damage = [curve * share for curve, share in zip(curves, shares, strict=True)]
         resolution = ResolutionDamage(calibration, job.task, samples[: config.resolution_samples])
