@@ -137,3 +137,10 @@ def test_rounding_with_the_inputs_statistics_beats_the_nearest():
 
     assert error(stats).std() < error(None).std() / 2
     assert np.abs(error(stats).mean(0)).max() < 1e-5
+
+
+def test_an_edge_filter_still_sums_to_nothing():
+    weight = torch.randn(64, 1, 3, 3)
+    weight -= weight.mean((2, 3), keepdim=True)
+    assert np.abs(rounded(weight.numpy(), None, 0.1, 63, None).values.sum((1, 2, 3))).max() <= 1
+    assert (63 * weight / weight.abs().amax((2, 3), keepdim=True)).round().sum((1, 2, 3)).abs().max() > 1

@@ -12,13 +12,15 @@ from secateur.backends import Executable, Runtime
 from secateur.calibration import Calibration, InputStats
 from secateur.calibration.curvature import back_propagate
 from secateur.graph import Consumer
-from secateur.quantise.float_graph import FloatGraph
+from secateur.quantise.float_graph import FloatGraph, attributes
 from secateur.quantise.matching import match
 from secateur.quantise.placement import GATES, output_axis, place
 from secateur.quantise.qdq import IntegerWeights, Range, written
 from secateur.quantise.ranges import Histogram
 from secateur.quantise.rounding import rounded
 from secateur.tasks import Task
+
+_SEVEN_BITS, _EIGHT_BITS = 63, 127
 
 
 class Quantiser:
@@ -70,7 +72,7 @@ def _largest_weight(runtime: Runtime) -> int:
     """Without VNNI, an x86 processor sums two products in 16 bits, which 7-bit weights cannot overflow."""
     able = torch.cpu.get_capabilities()
     saturates = able.get("avx2") and not (able.get("avx512_vnni") or able.get("avx_vnni"))
-    return 63 if saturates or runtime.measure is not None else 127
+    return _SEVEN_BITS if saturates or runtime.measure is not None else _EIGHT_BITS
 
 
 def _integer_weights(
@@ -83,6 +85,9 @@ def _integer_weights(
     ):
         stats = None
     offsets = bias[0] if bias else None if layer.op_type == "MatMul" else np.zeros(len(weight), np.float32)
+    # A depthwise kernel widens before it multiplies, so it cannot overflow.
+    if weight.shape[1] == 1 < attributes(layer).get("group", 1) == len(weight):
+        most = _EIGHT_BITS
     found = rounded(weight, offsets, step, most, stats)
     return IntegerWeights(found.values.swapaxes(0, output_axis(layer)), found.scales, found.bias)
 

@@ -2,8 +2,9 @@
 
     minimise tr((W − Ŵ) C (W − Ŵ)ᵀ),  with C the covariance of its input channels
 
-Each channel's rounding error is handed on to the channels that are yet to be rounded. What the mean input
-makes of the errors goes into the bias (Nagel et al. 2019).
+Each channel's rounding error is handed on to the channels that are yet to be rounded, or in a
+depthwise layer or a stem, to the other taps. What the mean input makes of the errors goes into the bias
+(Nagel et al. 2019).
 """
 
 import numpy as np
@@ -14,6 +15,8 @@ from secateur.calibration.products import product
 from secateur.quantise.qdq import IntegerWeights
 
 _BLOCK = 64
+_MOST_TAPS = 256
+_TAP_CORRELATION = 0.95
 _LARGEST_BIAS = 2**30
 
 
@@ -29,6 +32,10 @@ def rounded(
     if stats is not None and len(stats.units) == weight.shape[1] > 1:
         columns = _with_feedback(values.transpose(0, 1).flatten(1), stats.damped_covariance().cpu(), most)
         values = columns.unflatten(1, (len(weight), -1)).transpose(0, 1)
+    elif exact.shape[2] > 1 and (count := exact[0].numel()) <= _MOST_TAPS:
+        # An edge filter's taps sum to nothing, and must still do so: what they read is much alike.
+        alike = torch.full((count, count), _TAP_CORRELATION, dtype=torch.float64).fill_diagonal_(1)
+        values = _with_feedback(values.flatten(1).T, alike, most).T.reshape(exact.shape)
     values = values.round().clamp(-most, most)
     if stats is not None and bias is not None:
         means = stats.mean.cpu().view(-1, 1, weight.shape[1])
