@@ -57,15 +57,17 @@ ROWS = {
 
 
 def baselines(data, name, folder):
-    """The float32 file, and the same after `quantize_static` with min-max ranges."""
+    """The float32 file, and the same after `quantize_static` with min-max ranges, as its manual advises."""
     plain, stock = folder / f"{name}.onnx", folder / f"{name}-stock.onnx"
     if not stock.exists():
         model, train, _ = open_case(data, name)
         secateur.export(model, train, plain, force=True)
         feeds = ({"input": x.inputs[0].contiguous().numpy()} for x in train[:STOCK_SAMPLES].batches(1))
         reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+        able, unsigned = torch.cpu.get_capabilities(), quantization.QuantType.QUInt8
+        saturates = bool(able.get("avx2")) and not (able.get("avx512_vnni") or able.get("avx_vnni"))
         quantization.quantize_static(
-            plain, stock, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+            plain, stock, reader, per_channel=True, reduce_range=saturates, activation_type=unsigned
         )
     return plain, stock
 

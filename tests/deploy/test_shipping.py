@@ -166,3 +166,10 @@ def test_openvino_is_imported_without_its_telemetry(model, brief_timing):
     report = secateur.prune(model, labelled(96), keep_macs=0.6, runtime=Runtime("openvino")).report
     assert report["latency"]["runtime"]["name"] == "openvino"
     assert sys.modules["openvino_telemetry"] is None
+
+
+def test_a_graph_that_cannot_be_quantised_still_ships(model, monkeypatch):
+    monkeypatch.setattr("secateur.quantise.int8.written", lambda *_: b"no graph")
+    export = pruned(model, Device(), keep_macs=0.6).report["export"]
+    assert export["precision"] == "float32"
+    assert export["fault"].startswith("int8 cannot be built")

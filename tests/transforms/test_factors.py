@@ -93,12 +93,13 @@ def test_each_cost_of_a_plan_is_that_of_the_model_that_it_gives(seed):
         resize = list(freedom.sizes)[seed]
         target = Target.of(job.graph, freedom, measure).at(resize)
         widths = np.array([chance.choice(x[: len(x) // 2]) for x in target.options])
+        widths[-2] = 2
         plan = target.plan({group: group.units for group in job.graph.groups}, widths, resize)
         cut = plan.apply(job.model)
         graph = trace(cut, resize(job.example))
         counted = measure(graph) if measure in (cost.macs, timed) else measure(graph, model=cut)
         assert plan[Factorise].ranks
-        assert target.cost(widths) == pytest.approx(counted.whole)
+        assert target.cost(target.without_idle_splits(widths)) == pytest.approx(counted.whole)
         for group, options in enumerate(target.options):
             costs = [target.cost(np.where(np.arange(len(widths)) == group, x, widths)) for x in options]
             assert np.diff(target.cost.along(widths[None], group, options)[0]) == pytest.approx(

@@ -44,6 +44,7 @@ class Target:
         self, importance: Mapping[Group, np.ndarray], widths: np.ndarray, resize: Resize, **notes: Any
     ) -> Plan:
         """`widths` has the ranks after the channels, and a 0 for the last group of each block that goes."""
+        widths = self.without_idle_splits(widths)
         gone, count = [x for x in self.blocks if not widths[x.last_group]], len(self.graph.groups)
         ranks = {
             group.name: int(rank)
@@ -87,12 +88,17 @@ class Target:
 
     @property
     def cheapest(self) -> np.ndarray:
-        """Widths for `plan`. A layer that is narrow enough is cheaper whole than split."""
-        widths = self.narrowest
+        """Widths for `plan`."""
+        widths = self.without_idle_splits(self.narrowest)
+        widths[[block.last_group for block in self.blocks]] = 0
+        return widths
+
+    def without_idle_splits(self, widths: np.ndarray) -> np.ndarray:
+        """A layer that has lost enough channels is cheaper whole than at its rank."""
+        widths = widths.copy()
         for group in range(len(self.graph.groups), len(widths)):
             if self.cost.along(widths[None], group, widths[[group]]).item() >= 0:
                 widths[group] = self.cost.sizes[group]
-        widths[[block.last_group for block in self.blocks]] = 0
         return widths
 
     @cached_property

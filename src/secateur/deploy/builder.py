@@ -16,7 +16,7 @@ from secateur.backends.pytorch import PyTorch
 from secateur.calibration import DEFAULTS, Calibration
 from secateur.data import Batch
 from secateur.deploy.module import Deployed
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.graph import Placement, trace
 from secateur.methods import Job
 from secateur.models import Origin
@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 
 _SLOWER = 0.98
 """A speed-up under this is a loss, if its interval agrees."""
+
+
+class _Unbuildable(Exception):
+    """Unlike a failing timer, this leaves a good float32 file."""
 
 
 @dataclass(frozen=True)
@@ -93,22 +97,34 @@ class Builder:
         """The first form at the precision asked for that is faithful, unless it is slower than float32."""
         if (precision := self.runtime.precision) == "float32":
             return float32
-        job, fault = self._job, "does too much harm"
-        samples = job.splits.calibration.mapped(resize)
-        checked = samples[-DEFAULTS.precision_samples :]
-        for candidate in (
-            self._int8(float32, model, resize) if precision == "int8" else self._float16(float32, resize)
-        ):
-            error = distance(job.task, self.scored(candidate, model, resize), model, checked) / len(checked)
-            log.debug("%s has an error of %.3g", precision, error)
-            if error <= DEFAULTS.precision_tolerance:
+        fault = "does too much harm"
+        try:
+            for candidate in self._faithful(float32, model, resize):
                 speed = self.time(candidate, against=float32).after
                 if speed.speedup >= _SLOWER or speed.speedup_interval[1] >= 1:
                     return candidate
                 fault = "is slower"
                 if precision == "int8":  # with more of it in float, it has nothing left to gain
                     break
+        except _Unbuildable as error:
+            fault = f"cannot be built: {error}"
         return replace(float32, fault=f"{precision} {fault}")
+
+    def _faithful(self, float32: Executable, model: nn.Module, resize: Resize) -> Iterator[Executable]:
+        job, is_int8 = self._job, self.runtime.precision == "int8"
+        samples = job.splits.calibration[-DEFAULTS.precision_samples :].mapped(resize)
+        try:
+            for candidate in (
+                self._int8(float32, model, resize) if is_int8 else self._float16(float32, resize)
+            ):
+                error = distance(job.task, self.scored(candidate, model, resize), model, samples) / len(
+                    samples
+                )
+                log.debug("%s has an error of %.3g", candidate.precision, error)
+                if error <= DEFAULTS.precision_tolerance:
+                    yield candidate
+        except Exception as cause:  # the runtimes' errors share no other base
+            raise _Unbuildable(first_line(cause)[:200]) from cause
 
     def _int8(self, float32: Executable, model: nn.Module, resize: Resize) -> Iterator[Executable]:
         from secateur.quantise import Quantiser

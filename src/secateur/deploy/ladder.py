@@ -1,5 +1,6 @@
 """What users could have had without pruning: the precision alone, and a smaller input alone."""
 
+import logging
 from bisect import bisect_left
 from dataclasses import dataclass
 
@@ -7,10 +8,13 @@ from torch import nn
 
 from secateur.backends import Executable, Latency
 from secateur.deploy.builder import Builder
+from secateur.errors import SecateurError
 from secateur.graph import copy_of
 from secateur.methods import Job
 from secateur.transforms import Resize
 from secateur.transforms.resolution import find_sizes
+
+log = logging.getLogger(__name__)
 
 _AS_FAST = 0.97
 _SECONDS = 1.0
@@ -40,7 +44,10 @@ def rungs(job: Job, builder: Builder, speedup: float | None) -> list[Rung]:
             timing = builder.time(builder.draft(job.model, resize(job.example)))
             return timing.after.speedup >= _AS_FAST * speedup
 
-        resize = sizes[bisect_left(sizes[:-1], True, key=is_as_fast)]
-        resize.install(model := copy_of(job.model))
-        found.append(rung("input", builder.finished(model, resize), model, resize))
+        try:
+            resize = sizes[bisect_left(sizes[:-1], True, key=is_as_fast)]
+            resize.install(model := copy_of(job.model))
+            found.append(rung("input", builder.finished(model, resize), model, resize))
+        except SecateurError as error:  # the result is finished, and must not be lost for a comparison
+            log.warning("the report has no step for a smaller input: %s", error)
     return found
