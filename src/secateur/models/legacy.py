@@ -1,7 +1,7 @@
 """Checkpoints from before PyTorch 1.6, which `torch.load` opens only by running their code.
 
-Such a file is five pickles (a magic number, a version, the system, the object and its storages' keys) and then
-each storage's length and bytes. The pickles here build plain records alone, and tensors come after them.
+Such a file is five pickles (a magic number, a version, the system, the object and its storages' keys) and
+then each storage's length and bytes. The pickles here build plain records alone, and tensors come after them.
 """
 
 import pickle
