@@ -25,6 +25,7 @@ class KroneckerFactors:
         self.weight, self.bias = module.weight, module.bias
         op, is_linear = calibration.graph.path.tape.ops[layer.op], self.weight.ndim == 2
         self.result = op.outputs[0]
+        self.is_overwritten = calibration.graph.path.tape.is_overwritten(self.result)
         self.halves = [] if is_linear else half_geometries(op, kernel_of(self.weight.shape))
         self.inputs, self.gradients = (self.weight.new_zeros(n, n) for n in matrix_shape(self.weight.shape))
         self.samples = 0

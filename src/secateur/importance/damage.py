@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from secateur import distributed
-from secateur.calibration import Calibration, Curvature, InputStats, Statistics
+from secateur.calibration import Calibration, Curvature, InputStats, Statistics, heap
 from secateur.calibration.curvature import Watcher, back_propagate
 from secateur.calibration.products import product, require_finite
 from secateur.data import Samples
@@ -45,6 +45,7 @@ def damage_curves(
         back_propagate(recorded, task, watchers, statistics, partial(_add_change, change, terms))
         total += torch.cat([own.cumsum(1) for own in change.split(sizes, 1)], 1).square().sum(0)
         seen += recorded.batch.size
+    heap.trim()
     require_finite(distributed.total(total))
     mean = total.cpu().numpy() / max(1, sum(distributed.gathered(seen)))
     return [np.append(0, mean[group.units]) for group in graph.groups]

@@ -47,6 +47,7 @@ class RankDamage:
     def __init__(self, factors: KroneckerFactors) -> None:
         factors.finish()
         weight, self._halves, self._bias = factors.weight, factors.halves, factors.bias
+        self._is_overwritten = factors.is_overwritten
         inputs, size = damped(factors.inputs, 0, factors.config.input_damping), break_even_rank(weight.shape)
         first, second = leading_factors(as_matrix(weight), inputs, gradient_metric(factors), size - 1)
         height, width = kernel_of(weight.shape)
@@ -57,16 +58,18 @@ class RankDamage:
     def watch(self, result: torch.Tensor, source: torch.Tensor) -> Callable[[torch.Tensor], None]:
         first, second = ({k: v for k, v in x.items() if k != "kernel_size"} for x in self._halves or ({}, {}))
         layer, dim = (F.conv2d, -3) if self._halves else (F.linear, -1)
-        between, result = layer(source, self._first, **first), result.clone()
-        if self._bias is not None:
-            result.movedim(dim, -1).sub_(self._bias)
+        held = [layer(source, self._first, **first), result.clone() if self._is_overwritten else result]
 
         def by_channel(x: torch.Tensor) -> torch.Tensor:
             return x.movedim(dim, -1).reshape(len(x), -1, x.shape[dim]).sum(1).double()
 
         def add(gradient: torch.Tensor) -> None:
-            kept = by_channel(between * self._back(gradient, between, second)).cumsum(1)
-            self._total += (by_channel(result * gradient).sum(1, keepdim=True) - kept).square().sum(0)
+            between, result = held.pop(0), held.pop()  # a hook lives as long as the whole graph does
+            whole = by_channel(result * gradient)
+            if self._bias is not None:
+                whole -= self._bias * by_channel(gradient)
+            kept = by_channel(between.mul_(self._back(gradient, between, second))).cumsum(1)
+            self._total += (whole.sum(1, keepdim=True) - kept).square().sum(0)
             self._samples += len(gradient)
 
         return add
