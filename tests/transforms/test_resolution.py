@@ -5,11 +5,16 @@ import torch
 import torch.nn.functional as F
 from jobs import prepare
 from methods.nets import chain, head, labelled, trained
+from PIL import Image
 from torch import nn
 
 import secateur
 from secateur.backends import OnnxModel
+from secateur.data import Batch
+from secateur.data.images import Preprocessing
 from secateur.methods import Auto
+from secateur.models import Origin
+from secateur.transforms import Resize
 from secateur.transforms.resolution import find_sizes
 
 
@@ -69,3 +74,11 @@ def test_all_that_ships_follows_the_size(tmp_path, brief_timing, epochs):
     for file in ("out/model.onnx", "again.onnx"):
         torch.testing.assert_close(OnnxModel(tmp_path / file)(small), result.model(small))
     assert secateur.prune(loaded, smooth(64), keep_macs=1).input_size == result.input_size
+
+
+def test_the_saved_preprocessing_gives_the_pixels_that_were_scored():
+    image = Image.fromarray(torch.randint(64, 192, (32, 32, 3), dtype=torch.uint8).numpy())
+    whole = Preprocessing((32, 32))
+    small = Origin("net", preprocessing=whole).resized((24, 24)).preprocessing
+    (scored,) = Resize((24, 24))(Batch((whole.pixels(image)[None].float(),))).inputs
+    assert (small.pixels(image) - scored[0]).abs().max() < 1.5

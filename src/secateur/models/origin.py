@@ -41,9 +41,10 @@ class Origin:
             raise SecateurError(f"{self.spec}: class_names must be a list of text")
 
     def resized(self, size: tuple[int, int] | None) -> Origin:
+        """Bicubic, as the images were on which the smaller input was chosen and scored."""
         if size is None or self.preprocessing is None:
             return self
-        return replace(self, preprocessing=replace(self.preprocessing, size=size))
+        return replace(self, preprocessing=replace(self.preprocessing, size=size, interpolation="bicubic"))
 
     def to_json(self) -> dict[str, Any]:
         return vars(self) | {"preprocessing": self.preprocessing and self.preprocessing.to_json()}

@@ -100,7 +100,7 @@ def _idx(path: Path) -> np.ndarray:
         if not raw.startswith(_IDX_OF_BYTES):
             raise ValueError("wrong magic number")
         shape = np.frombuffer(raw, ">u4", count=raw[3], offset=4)
-        return np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape)
+        return np.frombuffer(raw, np.uint8, offset=4 + shape.nbytes).reshape(shape.tolist())
     except (ValueError, IndexError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise SecateurError(f"{path}: damaged IDX file ({error})") from error
 
