@@ -152,7 +152,7 @@ def test_a_deep_network_fits_a_browser_offline(result, tmp_path):
     if not (browser := next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)):
         pytest.skip("Chromium is not on the PATH")
     names = [f"features.denseblock{n // 24}.denselayer{n % 24}.conv1" for n in range(120)]
-    layers = [{"name": name, "before": 2048, "after": 1024, "prunable": True} for name in names]
+    layers = [{"name": name, "before": 2048, "after": 1024, "prunable": True, "rank": None} for name in names]
     (file := tmp_path / "report.html").write_text(pages.pruning(result.report | {"layers": layers}) + MEASURE)
     flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
     flags += "--disable-component-update --disable-sync --window-size=1200,800 --dump-dom"
