@@ -26,6 +26,7 @@ import secateur
 from secateur.backends import OnnxModel
 from secateur.data import as_samples
 from secateur.data.images import ImageDataset
+from secateur.quantise.int8 import saturates
 from secateur.tasks.classification.predictions import evaluate
 
 INT8 = secateur.Runtime(precision="int8")
@@ -64,10 +65,9 @@ def baselines(data, name, folder):
         secateur.export(model, train, plain, force=True)
         feeds = ({"input": x.inputs[0].contiguous().numpy()} for x in train[:STOCK_SAMPLES].batches(1))
         reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
-        able, unsigned = torch.cpu.get_capabilities(), quantization.QuantType.QUInt8
-        saturates = bool(able.get("avx2")) and not (able.get("avx512_vnni") or able.get("avx_vnni"))
+        unsigned = quantization.QuantType.QUInt8
         quantization.quantize_static(
-            plain, stock, reader, per_channel=True, reduce_range=saturates, activation_type=unsigned
+            plain, stock, reader, per_channel=True, reduce_range=saturates(), activation_type=unsigned
         )
     return plain, stock
 

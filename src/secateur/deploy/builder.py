@@ -113,13 +113,11 @@ class Builder:
     def _faithful(self, float32: Executable, model: nn.Module, resize: Resize) -> Iterator[Executable]:
         job, is_int8 = self._job, self.runtime.precision == "int8"
         samples = job.splits.calibration[-DEFAULTS.precision_samples :].mapped(resize)
+        candidates = self._int8(float32, model, resize) if is_int8 else self._float16(float32, resize)
         try:
-            for candidate in (
-                self._int8(float32, model, resize) if is_int8 else self._float16(float32, resize)
-            ):
-                error = distance(job.task, self.scored(candidate, model, resize), model, samples) / len(
-                    samples
-                )
+            for candidate in candidates:
+                scored = self.scored(candidate, model, resize)
+                error = distance(job.task, scored, model, samples) / len(samples)
                 log.debug("%s has an error of %.3g", candidate.precision, error)
                 if error <= DEFAULTS.precision_tolerance:
                     yield candidate

@@ -68,11 +68,14 @@ def _float_graph(float32: Executable, runtime: Runtime) -> FloatGraph:
     return FloatGraph(float32.file, packs_images=runtime.name == "onnxruntime" and runtime.measure is None)
 
 
-def _largest_weight(runtime: Runtime) -> int:
-    """Without VNNI, an x86 processor sums two products in 16 bits, which 7-bit weights cannot overflow."""
+def saturates() -> bool:
+    """Without VNNI, an x86 processor sums two products in 16 bits, which 8-bit weights can overflow."""
     able = torch.cpu.get_capabilities()
-    saturates = able.get("avx2") and not (able.get("avx512_vnni") or able.get("avx_vnni"))
-    return _SEVEN_BITS if saturates or runtime.measure is not None else _EIGHT_BITS
+    return bool(able.get("avx2")) and not (able.get("avx512_vnni") or able.get("avx_vnni"))
+
+
+def _largest_weight(runtime: Runtime) -> int:
+    return _SEVEN_BITS if saturates() or runtime.measure is not None else _EIGHT_BITS
 
 
 def _integer_weights(

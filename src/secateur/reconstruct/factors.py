@@ -93,10 +93,8 @@ def _closest(
     inputs, metric = (
         x.view(width, -1, width, len(x) // width).diagonal(0, 0, 2).mean(-1) for x in (moment, gradients)
     )
-    first, wanted = (
-        leading_factors(_side_by_side(dense, width), inputs, gradients, rank)[0],
-        product(moment, dense),
-    )
+    first, _ = leading_factors(_side_by_side(dense, width), inputs, gradients, rank)
+    wanted = product(moment, dense)
     second = _best_second(first, moment, wanted)
     for _ in range(config.factor_rounds if width > 1 else 0):
         first = _better_first(first, second, moment, inputs, wanted, metric, config.factor_steps)

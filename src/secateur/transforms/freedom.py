@@ -35,9 +35,8 @@ class Freedom:
     ) -> Freedom:
         example = Placement.of(model).move(samples.example())
         factors = find_factorable(model, graph, example) if "factors" in allow else []
-        if (
-            for_time
-        ):  # runtimes have a kernel of their own for an image's few channels, which a half would miss
+        if for_time:
+            # Runtimes have a kernel of their own for an image's few channels, which a half would miss.
             factors = [layer for layer in factors if layer.inputs.size > _IMAGE_CHANNELS]
         return cls(
             find_blocks(model, graph, example) if "blocks" in allow else (),
