@@ -76,7 +76,7 @@ def test_a_timing_that_falls_short_repeats_no_repair_or_training(machine, monkey
 
     monkeypatch.setattr(Runtime, "benchmark", slower_at_first)
     prune(network(), speedup=1.2, method=Counted(), epochs=1)
-    assert len(finals) >= 3  # the draft that fell short, one that did not, and what ships
+    assert len(finals) == 3  # the draft that fell short, one that did not, and what ships
     assert len(recovered) == 1
 
 
