@@ -1,5 +1,8 @@
+import os
+import tempfile
 from pathlib import Path
 
+import detecting
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -11,6 +14,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Ultralytics would otherwise go online, and write its settings into the user's home.
+os.environ |= {"YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": tempfile.mkdtemp()}
 
 
 @pytest.fixture(autouse=True)
@@ -37,3 +42,8 @@ def brief_timing(monkeypatch):
     monkeypatch.setattr(
         "secateur.backends.runtime.benchmark", lambda runners, *_, **__: benchmark(runners, 0)
     )
+
+
+@pytest.fixture(scope="session")
+def detector():
+    return detecting.trained()

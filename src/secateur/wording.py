@@ -43,3 +43,7 @@ def change(before: float, after: float) -> str:
 def _scaled(number: float, units: tuple[str, ...]) -> str:
     power = sum(number >= 999.5 * 1000**step for step in range(len(units) - 1))
     return f"{rounded(number / 1000**power) if power else round(number)}{units[power]}"
+
+
+def numbered(stem: str, count: int) -> list[str]:
+    return [f"{stem}_{index}" if index else stem for index in range(count)]

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import onnx
@@ -8,11 +9,12 @@ import pytest
 import torch
 from torch import nn
 
+import secateur
 from secateur.backends import Executable, Flat, OnnxModel
 from secateur.backends.exporting import notes_of, write_export
 from secateur.data import Batch
 from secateur.data.images import Preprocessing
-from secateur.errors import SecateurError
+from secateur.errors import SecateurError, first_line
 from secateur.models import Origin
 
 PREPROCESSING, NAMES = Preprocessing((8, 8)), ["chat", "猫"]
@@ -145,3 +147,35 @@ def test_a_tiny_constant_that_guards_a_division_survives(tmp_path):
     model, black = Unit(3, 2, 1), torch.zeros(1, 3, 8, 8)
     export(model, EXAMPLE, tmp_path / "unit.onnx")
     torch.testing.assert_close(OnnxModel(tmp_path / "unit.onnx")(black), model(black))
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".pt2"])
+def test_height_and_width_vary_where_the_model_allows(tmp_path, suffix):
+    model = nn.Sequential(nn.Conv2d(3, 12, 3, padding=1), nn.PixelShuffle(2))
+    secateur.export(model, torch.rand(2, 3, 24, 24), file := tmp_path / f"model{suffix}")
+    reopened, images = (
+        OnnxModel(file) if suffix == ".onnx" else torch.export.load(file).module(),
+        torch.rand(2, 3, 7, 50),
+    )
+    torch.testing.assert_close(reopened(images), model(images))
+
+
+def test_a_size_that_only_holds_for_some_inputs_is_not_baked_in(tmp_path):
+    class Padded(nn.Conv2d):
+        def forward(self, x):
+            return super().forward(nn.functional.pad(x, (0, int(x.shape[3]) % 2)))
+
+    secateur.export(model := Padded(3, 4, 2, 2), torch.rand(2, 3, 8, 8), tmp_path / "model.onnx")
+    with suppress(secateur.SecateurError):  # it may refuse another size, but must not be wrong
+        assert OnnxModel(tmp_path / "model.onnx")(odd := torch.rand(1, 3, 8, 9)).shape == model(odd).shape
+
+
+def test_the_opset_is_the_one_asked_for(tmp_path):
+    secateur.export(nn.Conv2d(3, 4, 1), example := torch.rand(2, 3, 8, 8), tmp_path / "model.onnx", opset=13)
+    assert onnx.load(tmp_path / "model.onnx").opset_import[0].version == 13
+    with pytest.raises(secateur.SecateurError, match="opset"):
+        secateur.export(nn.Conv2d(3, 4, 1), example, tmp_path / "other.onnx", opset=99)
+
+
+def test_an_error_does_not_stop_at_a_colon():
+    assert first_line(ValueError("It failed:\n\n  for this reason\nand more")) == "It failed: for this reason"

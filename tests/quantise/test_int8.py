@@ -1,3 +1,10 @@
+from torch import nn
+
+from secateur.calibration import Calibration
+from secateur.data import as_samples
+from secateur.graph import trace
+from secateur.quantise import equalised
+
 """INT8 files: their form, their ranges and their rounding."""
 
 from collections import Counter
@@ -9,12 +16,11 @@ import torch
 from jobs import prepare
 from methods.nets import Mixed, block, chain
 from onnxruntime import GraphOptimizationLevel
-from torch import nn
 
 from secateur import Runtime
 from secateur.backends import Executable
 from secateur.backends.onnx_runtime import open_session
-from secateur.calibration import Calibration, collect_statistics
+from secateur.calibration import collect_statistics
 from secateur.deploy import Builder
 from secateur.methods import Auto
 from secateur.quantise import Quantiser, uncalibrated
@@ -144,3 +150,14 @@ def test_an_edge_filter_still_sums_to_nothing():
     weight -= weight.mean((2, 3), keepdim=True)
     assert np.abs(rounded(weight.numpy(), None, 0.1, 63, None).values.sum((1, 2, 3))).max() <= 1
     assert (63 * weight / weight.abs().amax((2, 3), keepdim=True)).round().sum((1, 2, 3)).abs().max() > 1
+
+
+def test_equalising_evens_out_the_ranges_and_keeps_the_function():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1, groups=2)
+    model, images = nn.Sequential(*layers, nn.SiLU(), nn.Conv2d(8, 4, 1)).eval(), torch.randn(16, 3, 8, 8)
+    model[1].weight.data[0] = 36
+    samples = as_samples(images, model)
+    even = equalised(Calibration(model, trace(model, samples.example()), samples))
+    torch.testing.assert_close(even(images), model(images))
+    before, after = (x[:4](images).amax((0, 2, 3)) for x in (model, even))
+    torch.testing.assert_close(after / after.max(), (before / before.max()).sqrt())

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 
 from secateur.allocate import cost
-from secateur.api.setup import Device, Ignored, accelerated, graph_of, own_modes, working_copy
+from secateur.api.setup import Device, Ignored, accelerated, graph_of, opened_up, own_modes, working_copy
 from secateur.data import example_of
 from secateur.report import anatomy, tables
 from secateur.report.summary import model_name
@@ -25,7 +25,7 @@ class Inspection(Tabulated):
 @own_modes()
 def inspect(model: nn.Module, example: Any, *, ignore: Ignored = (), device: Device = None) -> Inspection:
     """The model's layers, groups and costs, and what is frozen and why. `example` is any data for `prune`."""
-    working = working_copy(model, device)
+    working = opened_up(working_copy(model, device))
     working = accelerated(working, batch := example_of(example, working), device)
     graph = graph_of(working, batch, ignore, model)
     layers = anatomy.layers(graph, working)

@@ -10,7 +10,7 @@ from secateur import models
 from secateur.backends import Executable, Flat
 from secateur.backends.exporting import notes_of, write_export
 from secateur.data import example_of
-from secateur.graph.plain import unwrapped
+from secateur.graph import plain_copy
 from secateur.randomness import generators_restored
 from secateur.storage import Lineage, lineage_of, set_lineage
 
@@ -37,11 +37,15 @@ def build(
     return model
 
 
-def export(model: nn.Module, example: Any, path: str | Path, *, force: bool = False) -> float:
+def export(
+    model: nn.Module, example: Any, path: str | Path, *, force: bool = False, opset: int | None = None
+) -> float:
     """Write a checked float32 .onnx or .pt2 file for any batch size. `example` is any data for `prune`.
 
+    Height and width may vary too, wherever the model and the exporter allow it.
     Returns the file's largest difference from PyTorch, as a share of the largest output.
     """
-    lineage = lineage_of(model)
-    flat = Flat(model, lineage.resize(example_of(example, unwrapped(model))))
-    return write_export(Executable(flat), notes_of(lineage.origin), path, force)
+    lineage, host = lineage_of(model), models.host_of(model)
+    model = host.prepare(plain_copy(host.network))
+    flat = Flat(model, lineage.resize(example_of(example, model)))
+    return write_export(Executable(flat), notes_of(lineage.origin), path, force, opset)

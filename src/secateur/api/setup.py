@@ -11,8 +11,10 @@ from torch import nn
 from secateur.data import Batch
 from secateur.errors import SecateurError, first_line
 from secateur.graph import Graph, Placement, copy_of, named_tensors, plain_copy, set_mode, trace, try_out
+from secateur.graph.attention import open_attention
 from secateur.graph.plain import unwrapped
 from secateur.methods import Method
+from secateur.models import host_of
 from secateur.precision import without_tf32
 from secateur.randomness import generators_restored
 from secateur.train import Training
@@ -40,6 +42,7 @@ def final_training(method: Method, epochs: float | None, training: Training | No
 
 
 def working_copy(model: nn.Module, device: Device) -> nn.Module:
+    model = host_of(model).network
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise SecateurError(f"the model must be an ordinary torch.nn.Module, not {type(model).__name__}")
     tensors = named_tensors(model)
@@ -56,6 +59,11 @@ def working_copy(model: nn.Module, device: Device) -> nn.Module:
     return set_mode(plain_copy(model).float().to(place), training=False)
 
 
+def opened_up(working: nn.Module) -> nn.Module:
+    """In place: the form in which it is traced, scored and exported, and which the user never sees."""
+    return host_of(working).prepare(open_attention(working))
+
+
 def accelerated(working: nn.Module, example: Batch, device: Device) -> nn.Module:
     """On CUDA, unless a device was named or the model fails there, as one that calls NumPy does."""
     if device in _UNSET and Placement.of(working).device.type == "cpu" and torch.cuda.is_available():
@@ -67,7 +75,8 @@ def accelerated(working: nn.Module, example: Batch, device: Device) -> nn.Module
 
 def graph_of(working: nn.Module, example: Batch, ignore: Ignored, model: nn.Module) -> Graph:
     """`ignore` may hold submodules of the user's own `model`."""
-    return trace(working, example.to(Placement.of(working).device), _names(ignore, unwrapped(model)))
+    names = _names(ignore, unwrapped((host := host_of(model)).network)) | set(host.idle())
+    return trace(working, example.to(Placement.of(working).device), names)
 
 
 def _names(ignore: Ignored, model: nn.Module) -> set[str]:

@@ -3,22 +3,35 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
 from secateur.backends.flat import Flat
+from secateur.errors import SecateurError
 
 METADATA = "secateur.json"
 TRACED_SIZE = 2  # torch.export takes a batch size of 1 for a constant
+_LEAST_OPSET = 13  # the first with a scale for each channel
 
 Runner = Callable[[], object]
 Function = Callable[..., Any]
 """From tensors to tensors, as `Flat` is."""
-Check = Callable[[Function], float]
-"""It gives an export's difference from PyTorch, or raises if that is too large."""
+Exporter = Callable[[Flat, "Form", str], bytes]
+"""It gives a file for any batch size, with those notes under the key `METADATA`."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """Of a file."""
+
+    any_size: bool = False
+    """Whether an image's height and width may vary, as the batch size always may."""
+    opset: int | None = None
+    exporter: Exporter | None = None
+    """The one that has been seen to work."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +44,7 @@ class Executable:
     precision: str = "float32"
     fault: str | None = None
     """Why it is not at the precision that was asked for."""
+    form: Form = field(default_factory=Form)
 
 
 class Backend(ABC):
@@ -43,8 +57,11 @@ class Backend(ABC):
     precisions: ClassVar[tuple[str, ...]] = ("float32", "float16", "int8")
 
     @abstractmethod
-    def export(self, flat: Flat, notes: str, check: Check | None) -> tuple[bytes, float]:
-        """A file for any batch size, with `notes` under the key `METADATA`, and what `check` gave."""
+    def exporters(self, flat: Flat) -> list[Exporter]:
+        """In the order to try them."""
+
+    @abstractmethod
+    def reopened(self, flat: Flat, file: bytes) -> Function: ...
 
     @abstractmethod
     def has_written(self, path: Path) -> bool:
@@ -61,3 +78,8 @@ class Backend(ABC):
     def timing(self, threads: int) -> AbstractContextManager[None]:
         """Settings that are too slow to make in each timed call."""
         return nullcontext()
+
+
+def require_opset(opset: int | None, backend: Backend) -> None:
+    if opset is not None and not (backend.runs_files and type(opset) is int and opset >= _LEAST_OPSET):
+        raise SecateurError(f"an opset is for ONNX files, and is a whole number from {_LEAST_OPSET}")

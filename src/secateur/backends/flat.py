@@ -4,15 +4,19 @@ import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from secateur.data import Batch, tensors_in
 from secateur.errors import SecateurError, first_line
-from secateur.graph import plain_copy, set_mode
+from secateur.graph import evaluating, plain_copy, set_mode
+from secateur.wording import numbered
+
+_GROWTHS = ((32, 64), (5, 3))
 
 
 class Flat(nn.Module):
@@ -27,6 +31,10 @@ class Flat(nn.Module):
         self.model = model.half() if dtype == torch.float16 else model.float()
         self.example = example.to(torch.device("cpu"))
         self.eval()
+
+    @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     def train(self, mode: bool = True) -> Flat:
         """Exporters call this, and must not reach a `train` of the model's that does something else."""
@@ -43,18 +51,38 @@ class Flat(nn.Module):
     def inputs(self, batch_size: int) -> tuple[torch.Tensor, ...]:
         return tuple(resized(self.example, batch_size).inputs)
 
-    def batch_axes(self, axis: Any) -> tuple[Any, ...]:
-        return (tuple({0: axis} if is_batched(x, self.example) else None for x in self.example.inputs),)
+    def grown(self, height: int, width: int) -> tuple[torch.Tensor, ...]:
+        """One sample, with each image so many pixels larger."""
+        return tuple(
+            F.interpolate(x, (x.shape[2] + height, x.shape[3] + width)) if self._is_image(given) else x
+            for x, given in zip(self.inputs(1), self.example.inputs, strict=True)
+        )
+
+    def other_sizes(self) -> list[tuple[int, int]]:
+        """The growths that the model takes. An exporter may bake in arithmetic that only an odd one shows."""
+        found = []
+        for growth in _GROWTHS if any(map(self._is_image, self.example.inputs)) else ():
+            with suppress(Exception), evaluating(self):
+                self(*self.grown(*growth))
+                found.append(growth)
+        return found
+
+    def axes(self, batch: Any, sides: tuple[Any, Any] | None) -> list[dict[int, Any] | None]:
+        """Those of each input that vary."""
+        varied = {2: sides[0], 3: sides[1]} if sides else {}
+        return [
+            {0: batch} | (varied if self._is_image(x) else {}) if is_batched(x, self.example) else None
+            for x in self.example.inputs
+        ]
+
+    def _is_image(self, tensor: torch.Tensor) -> bool:
+        return tensor.ndim == 4 and tensor.is_floating_point() and is_batched(tensor, self.example)
 
     def input_names(self) -> list[str]:
         names = numbered("input", len(tensors_in(self.example.args)))
         for keyword, value in self.example.kwargs.items():
             names += numbered(keyword, len(tensors_in(value)))
         return names
-
-
-def numbered(stem: str, count: int) -> list[str]:
-    return [f"{stem}_{index}" if index else stem for index in range(count)]
 
 
 def is_batched(tensor: torch.Tensor, example: Batch) -> bool:

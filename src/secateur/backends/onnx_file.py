@@ -3,7 +3,6 @@
 import io
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,28 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from secateur.backends.base import METADATA, TRACED_SIZE, Backend, Check, Executable, Function, Runner
-from secateur.backends.flat import Flat, numbered
+from secateur.backends.base import (
+    METADATA,
+    TRACED_SIZE,
+    Backend,
+    Executable,
+    Exporter,
+    Form,
+    Function,
+    Runner,
+)
+from secateur.backends.flat import Flat
 from secateur.data import Batch, tensors_in
+from secateur.errors import SecateurError
+from secateur.graph import evaluating
 from secateur.graph.record import record
+from secateur.wording import numbered
 
 Feed = dict[str, np.ndarray]
 Session = Callable[[Feed], Sequence[np.ndarray]]
 """It passes over inputs that the graph does not use."""
+
+_SIDES = "height", "width"
 
 
 class OnnxBackend(Backend):
@@ -28,20 +41,13 @@ class OnnxBackend(Backend):
     @abstractmethod
     def session(self, file: bytes, threads: int) -> Session: ...
 
-    def export(self, flat: Flat, notes: str, check: Check | None) -> tuple[bytes, float]:
+    def exporters(self, flat: Flat) -> list[Exporter]:
         """Tracing is ten times as quick as `torch.export`, but knows fewer operators and hides branches."""
+        is_dynamic = record(flat, Batch(flat.inputs(TRACED_SIZE))).dynamic
+        return [partial(_exported, by) for by in ([_captured] if is_dynamic else [_traced, _captured])]
 
-        def by(exporter: Callable[[Flat, dict[str, Any]], Any]) -> tuple[bytes, float]:
-            outputs = numbered("output", len(tensors_in(flat(*flat.inputs(TRACED_SIZE)))))
-            proto = exporter(flat, {"input_names": flat.input_names(), "output_names": outputs})
-            proto.metadata_props.add(key=METADATA, value=notes)
-            file = proto.SerializeToString()
-            return file, check(self.function(Executable(flat, file), torch.device("cpu"))) if check else 0.0
-
-        if not record(flat, Batch(flat.inputs(TRACED_SIZE))).dynamic:
-            with suppress(Exception):
-                return by(_traced)
-        return by(_captured)
+    def reopened(self, flat: Flat, file: bytes) -> Function:
+        return self.function(Executable(flat, file), torch.device("cpu"))
 
     def has_written(self, path: Path) -> bool:
         import onnx
@@ -70,29 +76,61 @@ def _feed(flat: Flat, inputs: Sequence[torch.Tensor]) -> Feed:
     }
 
 
-def _traced(flat: Flat, names: dict[str, Any]) -> Any:
+def _exported(by: Callable[..., Any], flat: Flat, form: Form, notes: str) -> bytes:
+    with evaluating(flat):  # a grid that a pass has cached would go into the file as a constant
+        outputs = numbered("output", len(tensors_in(flat(*flat.inputs(TRACED_SIZE)))))
+    with evaluating(flat):
+        proto = by(flat, form, input_names=flat.input_names(), output_names=outputs, opset_version=form.opset)
+    (opset,) = (x.version for x in proto.opset_import if not x.domain)
+    if form.opset not in (None, opset):  # a failed conversion is only logged
+        raise SecateurError(f"it needs opset {opset}, not {form.opset}")
+    proto.metadata_props.add(key=METADATA, value=notes)
+    return proto.SerializeToString()
+
+
+def _traced(flat: Flat, form: Form, **names: Any) -> Any:
     import onnx
 
-    file, (axes,), inputs = io.BytesIO(), flat.batch_axes("batch"), flat.inputs(TRACED_SIZE)
+    file, inputs = io.BytesIO(), flat.inputs(TRACED_SIZE)
+    axes = flat.axes("batch", _SIDES if form.any_size else None)
     dynamic = {name: axis for name, axis in zip(names["input_names"], axes, strict=True) if axis}
-    sizes = ([x.shape[:1] for x in tensors_in(flat(*flat.inputs(size)))] for size in (1, TRACED_SIZE))
-    for name, *lengths in zip(names["output_names"], *sizes, strict=True):
-        if lengths[0] != lengths[1]:
-            dynamic[name] = {0: "batch" if lengths[0] == (1,) else f"{name}_rows"}
+    growths = flat.other_sizes()[:1] if form.any_size else []
+    shapes = [_shapes(flat, x) for x in (flat.inputs(1), inputs, *(flat.grown(*x) for x in growths))]
+    for name, *own in zip(names["output_names"], *shapes, strict=True):
+        varied = (dim for dim, sizes in enumerate(zip(*own, strict=True)) if len(set(sizes)) > 1)
+        dynamic[name] = {dim: "batch" if (dim, own[0][dim]) == (0, 1) else f"{name}_{dim}" for dim in varied}
     # It always turns on a log, by which C++ code prints the whole graph on a failure.
     torch._C._jit_set_onnx_log_enabled(False)
-    with patch("torch._C._jit_set_onnx_log_enabled"):
+    with patch("torch._C._jit_set_onnx_log_enabled"), _WithoutUnflatten():
         torch.onnx.export(flat, inputs, file, dynamic_axes=dynamic, dynamo=False, **names)  # type: ignore[arg-type]
     return onnx.load_model_from_string(file.getvalue())
 
 
-def _captured(flat: Flat, names: dict[str, Any]) -> Any:
+class _WithoutUnflatten(torch.overrides.TorchFunctionMode):
+    """The tracing exporter infers wrong sizes after one, and may then divide by zero, which is fatal."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_unflattened if func in (torch.unflatten, torch.Tensor.unflatten) else func)(
+            *args, **kwargs or {}
+        )
+
+
+def _unflattened(input: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    return input.reshape(*input.shape[: dim % input.ndim], *sizes, *input.shape[dim % input.ndim + 1 :])
+
+
+def _shapes(flat: Flat, inputs: Sequence[torch.Tensor]) -> list[torch.Size]:
+    with evaluating(flat):
+        return [x.shape for x in tensors_in(flat(*(x.clone() for x in inputs)))]
+
+
+def _captured(flat: Flat, form: Form, **names: Any) -> Any:
     from onnxscript import optimizer
 
     program = torch.onnx.export(
         flat,
         flat.inputs(TRACED_SIZE),
-        dynamic_shapes=flat.batch_axes("batch"),
+        dynamic_shapes=(tuple(flat.axes("batch", _SIDES if form.any_size else None)),),
         dynamo=True,
         verbose=False,
         optimize=False,  # its rewrites take the 1e-8 that guards a division for zero, and drop it

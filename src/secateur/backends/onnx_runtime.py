@@ -23,7 +23,7 @@ class OnnxRuntime(OnnxBackend):
 
 
 class OnnxModel:
-    """Callable on tensors. `preprocessing` and `class_names` are None if the file does not record them."""
+    """Callable on tensors. `preprocessing`, `class_names` and `task` are None unless the file has them."""
 
     def __init__(self, source: str | Path | bytes) -> None:
         name = "the ONNX model" if isinstance(source, bytes) else str(source)
@@ -35,6 +35,7 @@ class OnnxModel:
             settings = notes.get("preprocessing")
             self.preprocessing = None if settings is None else Preprocessing.from_json(settings)
             self.class_names: list[str] | None = notes.get("class_names")
+            self.task: str | None = notes.get("task")
         except Exception as error:  # ONNX Runtime's errors share no other base
             raise SecateurError(f"{name}: not a usable ONNX file ({_one_line(error)})") from error
         self._name = name

@@ -8,7 +8,16 @@ from pathlib import Path
 
 import torch
 
-from secateur.backends.base import METADATA, TRACED_SIZE, Backend, Check, Executable, Function, Runner
+from secateur.backends.base import (
+    METADATA,
+    TRACED_SIZE,
+    Backend,
+    Executable,
+    Exporter,
+    Form,
+    Function,
+    Runner,
+)
 from secateur.backends.flat import Flat, resized
 from secateur.graph import copy_of
 from secateur.precision import with_tf32_convolutions
@@ -18,16 +27,11 @@ class PyTorch(Backend):
     name, suffix, cpu_only, runs_files = "torch", ".pt2", False, False
     precisions = "float32", "float16"
 
-    def export(self, flat: Flat, notes: str, check: Check | None) -> tuple[bytes, float]:
-        axes = flat.batch_axes(torch.export.Dim.DYNAMIC)
-        program = torch.export.export(flat, flat.inputs(TRACED_SIZE), dynamic_shapes=axes)
-        program.example_inputs = None  # they are the user's images
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)
-        file = io.BytesIO()
-        torch.export.save(program, file, extra_files={METADATA: notes})
-        content = file.getvalue()
-        return content, check(torch.export.load(io.BytesIO(content)).module()) if check else 0.0
+    def exporters(self, flat: Flat) -> list[Exporter]:
+        return [_captured]
+
+    def reopened(self, flat: Flat, file: bytes) -> Function:
+        return torch.export.load(io.BytesIO(file)).module()
 
     def has_written(self, path: Path) -> bool:
         try:
@@ -64,3 +68,14 @@ class PyTorch(Backend):
             yield
         finally:
             torch.set_num_threads(before)
+
+
+def _captured(flat: Flat, form: Form, notes: str) -> bytes:
+    varies = torch.export.Dim.DYNAMIC
+    axes = tuple(flat.axes(varies, (varies, varies) if form.any_size else None))
+    program = torch.export.export(flat, flat.inputs(TRACED_SIZE), dynamic_shapes=(axes,))
+    program.example_inputs = None  # they are the user's images
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    torch.export.save(program, file := io.BytesIO(), extra_files={METADATA: notes})
+    return file.getvalue()

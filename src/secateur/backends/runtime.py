@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from secateur.backends import timer
-from secateur.backends.base import Backend, Executable, Runner
+from secateur.backends.base import Backend, Executable, Runner, require_opset
 from secateur.backends.flat import exporting
 from secateur.backends.onnx_runtime import OnnxRuntime
 from secateur.backends.openvino import OpenVino
@@ -35,6 +35,8 @@ class Runtime:
     """Your own timer, for another device. The file is still scored here."""
     timeout: float = 600
     """The seconds that one call of `measure` may take."""
+    opset: int | None = None
+    """Of the ONNX file. By default, the exporter's own."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "device", str(self.device))
@@ -51,6 +53,7 @@ class Runtime:
             raise SecateurError(
                 f"{self.name} is timed on the CPU only; use the torch runtime on {self.device}"
             )
+        require_opset(self.opset, self.backend)
         if min(self.batch_size, self.threads) < 1:
             raise SecateurError("a runtime's batch size and thread count must be at least 1")
 
@@ -80,7 +83,7 @@ class Runtime:
         settings = {
             name: getattr(self, name) for name in ("name", "device", "batch_size", "threads", "precision")
         }
-        return settings | {"measure": self.timer_name}
+        return settings | {"measure": self.timer_name} | ({"opset": self.opset} if self.opset else {})
 
     def benchmark(self, executables: Sequence[Executable], seconds: float) -> list[Latency]:
         """Speed-ups are over the first."""

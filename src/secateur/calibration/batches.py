@@ -1,7 +1,9 @@
 """A model and its calibration samples, ready to be replayed."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import nn
 
 from secateur import distributed
 from secateur.calibration.config import DEFAULTS, EngineConfig
+from secateur.calibration.views import View
 from secateur.data import Batch, Samples
 from secateur.errors import SecateurError, first_line
 from secateur.graph import Consumer, ExecutionPath, Graph, Program, copy_of, set_mode
@@ -29,7 +32,7 @@ class RecordedBatch:
     path: ExecutionPath
     program: Program
     number: int
-    """Its place among the batches of all processes."""
+    """Its place among the batches of all processes. Its other views have the same."""
     seed: int
 
     def input_of(self, consumer: Consumer) -> int:
@@ -40,9 +43,15 @@ class RecordedBatch:
 
 class Calibration:
     def __init__(
-        self, model: nn.Module, graph: Graph, samples: Samples, config: EngineConfig = DEFAULTS
+        self,
+        model: nn.Module,
+        graph: Graph,
+        samples: Samples,
+        config: EngineConfig = DEFAULTS,
+        views: Sequence[View] = (),
     ) -> None:
-        """`model` is float32, and `samples` are in random order."""
+        """`model` is float32, and `samples` are in random order. A pass sees them in each of `views` too."""
+        self.views = [copy.copy, *views]
         self.original, self.graph, self.samples, self.config = model, graph, samples, config
         self.model = for_replay(copy_of(model))
         self.device = next(model.parameters()).device
@@ -52,9 +61,11 @@ class Calibration:
 
     def passes(self, samples: Samples, activity: str | None = None) -> Iterator[RecordedBatch]:
         """This process's batches, less any that take a way through the model that the graph has not seen."""
-        batches = (batch.to(self.device) for batch in samples.batches(self.batch_size))
-        spans = samples.spans(self.batch_size)
-        for span, batch in zip(track(spans, activity) if activity else spans, batches, strict=True):
+        batches = (
+            view(batch.to(self.device)) for view in self.views for batch in samples.batches(self.batch_size)
+        )
+        spans = list(product(range(len(self.views)), samples.spans(self.batch_size)))
+        for (view, span), batch in zip(track(spans, activity) if activity else spans, batches, strict=True):
             program = self._program(batch)
             if (failure := program.tape.failure) and not program.tape.dynamic:
                 raise SecateurError(
@@ -68,7 +79,9 @@ class Calibration:
             for path in self.graph.paths:
                 if path.tape.outline == program.tape.outline and not program.tape.failure:
                     number = span.start // (span.stop - span.start)
-                    yield RecordedBatch(batch, path, program, number, int(samples.indices[span.start]))
+                    yield RecordedBatch(
+                        batch, path, program, number, int(samples.indices[span.start]) + (view << 24)
+                    )
                     break
 
     def _program(self, batch: Batch) -> Program:

@@ -18,6 +18,8 @@ class EngineConfig(Settings):
     """Others, for the damage curves: on its own samples, a wide layer can predict anything."""
     compensation_samples: int = 256
     """For the covariances, where there is no ordering to have gathered them."""
+    detector_samples: int = 512
+    """With fewer, a detector is also shown them mirrored, moved and zoomed."""
     positions: int = 32
     """The fewest rows taken from each sample. Neighbouring positions of a map add little."""
     most_correlated: int = 8192
@@ -38,10 +40,12 @@ class EngineConfig(Settings):
     """The same for its gradient moment, which has seen only one direction for each sample."""
     gradient_shrinkage: float = 0.1
     """Times the outputs for each sample: how far that moment's correlations are distrusted."""
-    resolution_samples: int = 128
+    resolution_samples: int = 64
     """For the damage from each smaller input."""
     resolution_weight: float = 0.3
     """Of that damage. Much of it is the harmless change that any other view of an image brings."""
+    scoring_damage: float = 0.5
+    """With more damage than this, a smaller input says too little of the model to score it on."""
     factor_ridge: float = 0.1
     """Times the unknowns for each row: how far the correlations of a split layer's inputs are distrusted."""
     factor_rounds: int = 2
@@ -51,10 +55,14 @@ class EngineConfig(Settings):
 
     range_samples: int = 64
     """For INT8's ranges and rounding."""
+    equalising_samples: int = 16
+    """Of those, for each channel's own range."""
     precision_samples: int = 48
     """Others, on which a quantised file is compared with its model."""
     precision_tolerance: float = 0.03
     """The relative squared error that it may have there. That costs an ImageNet model about half a point."""
+    precision_share: float = 0.25
+    """Of the cut's own error, which it may have besides."""
 
     pareto_plans: int = 1024
     """Kept at each step, which spaces the front about 0.1% of the cost apart."""

@@ -13,7 +13,8 @@ import torch
 from secateur import distributed
 from secateur.calibration import heap
 from secateur.calibration.batches import Calibration, RecordedBatch
-from secateur.calibration.gradients import DifferentiableRun, Tap, judged_values
+from secateur.calibration.gradients import DifferentiableRun, Tap, hidden_outputs
+from secateur.calibration.norms import NORMS, moved_by_statistics
 from secateur.calibration.products import add_moment, mirrored, require_finite
 from secateur.calibration.statistics import InputStats, Statistics, empty_statistics, keyed_consumers
 from secateur.data import Samples
@@ -79,30 +80,30 @@ def back_propagate(
     for key, consumer, _ in keyed_consumers(recorded.path):
         if key in statistics:
             consumers[consumer.op].append((statistics[key], recorded.input_of(consumer)))
-    tape, judged = recorded.program.tape, judged_values(recorded)
+    tape, hidden, heads = recorded.program.tape, hidden_outputs(recorded), []
     run, anchor = DifferentiableRun(recorded.program, recorded.batch), torch.zeros((), requires_grad=True)
-    outputs, inner = [], judged - set(tape.outputs)
     for index, op in enumerate(tape.ops):
         own: dict[int, torch.Tensor] = {}
+        moved = []
         for stats, value in consumers[index]:
-            own[value] = Tap.apply(own.get(value, run[value]), anchor, partial(observer, stats))
+            x, report = own.get(value, run[value]), partial(observer, stats)
+            if op.name in NORMS:
+                weights = Tap.apply(torch.ones_like(x), anchor, report)
+                moved.append(moved_by_statistics(run, op, x.detach(), weights - 1))
+            else:
+                own[value] = Tap.apply(x, anchor, report)
         watching = [watchers.get(value) for value in recorded.path.tape.ops[index].outputs]
         if any(watching) and not (source := own.get(op.inputs[0], run[op.inputs[0]])).requires_grad:
             own[op.inputs[0]] = source + anchor
         results = run.step(own)
+        if moved:
+            run.values[op.outputs[0]] = results[0] = sum(moved, results[0])
         for watcher, result in zip(watching, results, strict=True):
             if watcher and result.requires_grad:
                 result.register_hook(watcher(result.detach(), source.detach()))
-        outputs += [x.clone() for v, x in zip(op.outputs, results, strict=True) if v in inner]
-    outputs += [run[value] for value in sorted(judged - inner)]  # after any writes to them
-    if outputs := [output for output in outputs if output.requires_grad and output.numel()]:
-        noise = torch.Generator(outputs[0].device).manual_seed(recorded.seed)
-        run.backward(outputs, [direction(task, x.detach(), noise) for x in outputs], anchor)
-
-
-def direction(task: Task, output: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
-    """Scaled so that each output weighs the same, whatever its size and units."""
-    signs = task.projection(output, torch.empty_like(output).bernoulli_(generator=noise).mul_(2).sub_(1))
-    finite = output.nan_to_num(0, 0, 0)
-    energy = (finite - finite.mean() * (finite.numel() > 1)).square().sum() / len(torch.atleast_1d(output))
-    return signs * output.isfinite() / (energy.sqrt() + 1e-12)
+        heads += [x.clone() for v, x in zip(op.outputs, results, strict=True) if v in hidden]
+    noise = torch.Generator(recorded.batch.inputs[0].device).manual_seed(recorded.seed)
+    probes = [(x, task.direction(x.detach(), noise)) for x in heads if x.numel()]
+    probes += task.probes(run.output(), noise)
+    if probes := [probe for probe in probes if probe[0].requires_grad]:
+        run.backward(probes, anchor)

@@ -52,9 +52,10 @@ class DifferentiableRun(Run):
             return [whole.as_strided(x.shape, x.stride(), x.storage_offset()) for x in results]
         return results
 
-    def backward(self, outputs: list[torch.Tensor], seeds: list[torch.Tensor], leaf: torch.Tensor) -> None:
+    def backward(self, probes: list[tuple[torch.Tensor, torch.Tensor]], leaf: torch.Tensor) -> None:
         """Where a step has no derivative, as a root at zero, it passes none on. A NaN would spread."""
         self._saved.clear()
+        outputs, seeds = zip(*probes, strict=True)
         waiting, seen = [output.grad_fn for output in outputs], set()
         while waiting:
             if (node := waiting.pop()) is not None and node not in seen:
@@ -81,16 +82,13 @@ class Tap(torch.autograd.Function):
         return gradient, None, None
 
 
-def judged_values(recorded: RecordedBatch) -> set[int]:
-    """The values whose change counts as damage."""
+def hidden_outputs(recorded: RecordedBatch) -> set[int]:
+    """Thresholds and argmax hide changes from a gradient. Then the layers that keep all outputs count too."""
     tape = recorded.program.tape
-    outputs = {value for value in tape.outputs if tape.values[value].is_float and tape.values[value].live}
-    if outputs and not tape.dynamic:
-        return outputs
-    # Thresholds and argmax hide changes from a gradient, so judge the layers whose outputs all stay.
-    return {
-        tape.ops[layer.op].outputs[0] for layer in recorded.path.layers if not layer.outputs.any()
-    } or outputs
+    if not tape.dynamic and any(tape.values[x].is_float and tape.values[x].live for x in tape.outputs):
+        return set()
+    heads = {tape.ops[layer.op].outputs[0] for layer in recorded.path.layers if not layer.outputs.any()}
+    return heads - set(tape.outputs)
 
 
 def _storage(tensor: torch.Tensor) -> int:

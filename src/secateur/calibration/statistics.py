@@ -15,6 +15,7 @@ from secateur.calibration.batches import Calibration
 from secateur.calibration.products import add_moment, mirrored, require_finite
 from secateur.data import Samples
 from secateur.graph import Consumer, ExecutionPath, Layer, Run, offsets
+from secateur.graph.recurrent import recurrence
 
 
 class InputStats:
@@ -117,6 +118,9 @@ def keyed_consumers(path: ExecutionPath) -> Iterator[tuple[Hashable, Consumer, L
     for consumer in path.consumers:
         layer = layers.get(consumer.op)
         uses = path.tape.users[path.tape.ops[consumer.op]["weight"]] if layer else []
+        uses = [
+            use for use in uses if path.tape.ops[use].func is not recurrence
+        ]  # its feedback stands for it
         if layer and all(use in layers and layers[use].transposed == layer.transposed for use in uses):
             yield layer.weight, consumer, layer
         else:

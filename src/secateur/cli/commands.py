@@ -91,16 +91,17 @@ def eval_(
         str | None, flag("train, val or test. The default is the last there is.", "NAME")
     ] = None,
 ) -> None:
-    """Measure the accuracy of a model or an ONNX file."""
+    """Measure the accuracy, mAP, mIoU or PSNR of a model or an ONNX file."""
 
 
-@command("using.predict", "pruned cat.jpg holiday/ --top 3")
+@command("predicting.predict", "pruned cat.jpg holiday/ --top 3")
 def predict(
     model: flags.Model,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGES...", help="Image files or folders.")],
+    output: flags.Pictures,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Classes to show for each image.")] = 1,
 ) -> None:
-    """Classify images with a model or an ONNX file."""
+    """Run a model or an ONNX file on images: classes, boxes, masks or restored images."""
 
 
 @command("studies.sensitivity", "vgg --data cifar10 --out sensitivity")
@@ -140,6 +141,7 @@ def compare(
 def export(
     model: flags.Model,
     out: Annotated[Path, flag("The file to write: .onnx or .pt2.", "FILE")],
+    opset: flags.Opset = None,
     force: flags.Force = False,
 ) -> None:
     """Write a checked ONNX or torch.export file."""

@@ -15,13 +15,17 @@ ModelName = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="timm:NAME, torchvision:NAME, hf:REPO, cifar:NAME, file.py:factory or a saved folder.",
+        help="timm:NAME, torchvision:NAME, hf:REPO, cifar:NAME, yolo:FILE.pt, file.py:factory "
+        "or a saved folder.",
     ),
 ]
-DataPath = Annotated[Path, flag("Images: a folder, or a .csv, .parquet or .npz file.", "PATH", "--data")]
+DataPath = Annotated[
+    Path, flag("Images: a folder, or a .csv, .parquet, .npz, .yaml or .json file.", "PATH", "--data")
+]
 Ignore = Annotated[list[str] | None, flag("A submodule that keeps its channels. Repeatable.", "NAME")]
 RoundTo = Annotated[int | None, flag("Keep widths at multiples of this.", "N")]
 Settings = Annotated[list[str] | None, flag("A setting of the method. Repeatable.", "NAME=VALUE", "--set")]
+Opset = Annotated[int | None, flag("The ONNX operator set, from 13.", "N")]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of all that is random.")]
 Force = Annotated[bool, flag("Replace an earlier result.", None, "--force")]
 Json = Annotated[bool, flag("Print JSON instead of tables.", None, "--json")]
@@ -41,6 +45,11 @@ class Model:
     squash: Annotated[bool | None, flag("Preprocessing: give up the aspect ratio.")] = None
     pad: Annotated[bool | None, flag("Preprocessing: fit the long side, and pad with the mean.")] = None
     bgr: Annotated[bool | None, flag("Preprocessing: give the channels as blue, green, red.")] = None
+    fill: Annotated[int | None, flag("Preprocessing: the grey level to pad with, 0 to 255.", "N")] = None
+    task: Annotated[
+        str | None, flag("classification, detection, segmentation, restoration or embedding.", "NAME")
+    ] = None
+    decode: Annotated[str | None, flag("A detector's corners and scores.", "FILE.py:NAME")] = None
 
 
 @dataclass(frozen=True)
@@ -82,6 +91,7 @@ class Timing:
         str | None, flag("Your timer: it takes an ONNX file, and prints milliseconds.", "COMMAND")
     ] = None
     timeout: Annotated[float, flag("The seconds that your timer may take.", "X")] = 600
+    opset: Opset = None
     batch_size: Annotated[int, flag("Timing: the batch size.", "N")] = 1
     threads: Annotated[int, flag("Timing: the number of threads.", "N")] = 1
 
@@ -95,4 +105,10 @@ class Output:
 @dataclass(frozen=True)
 class OptionalOutput:
     out: Annotated[Path | None, flag("A folder for the report and its plot.", "DIR")] = None
+    force: Force = False
+
+
+@dataclass(frozen=True)
+class Pictures:
+    out: Annotated[Path | None, flag("A folder for drawn boxes, masks or restored images.", "DIR")] = None
     force: Force = False

@@ -1,9 +1,8 @@
 """The model that a command works on, with what it takes and gives."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,17 @@ from secateur.api.models import build
 from secateur.api.setup import accelerated, working_copy
 from secateur.backends import OnnxModel
 from secateur.cli import flags
+from secateur.cli.tasks import named_task, suited
 from secateur.data import Batch, as_samples
-from secateur.data.images import ImageDataset, ImageSet, Preprocessing
+from secateur.data.images import (
+    AnnotatedImages,
+    ImageDataset,
+    ImageSet,
+    Preprocessing,
+    open_annotated,
+    open_splits,
+)
+from secateur.data.images.annotations import BoxAnnotations
 from secateur.data.images.class_order import PROBED, better_order, is_borne_out
 from secateur.data.images.labels import outputs_named
 from secateur.errors import SecateurError
@@ -26,6 +34,7 @@ from secateur.models.factory import input_channels, is_factory, resize_output, s
 from secateur.storage import Lineage, lineage_of, set_lineage
 from secateur.storage.atomic import finished
 from secateur.storage.folder import WEIGHTS
+from secateur.tasks import TASKS, Classification, Detection, Task, spelt
 from secateur.tasks.classification.labels import class_scores
 from secateur.tasks.classification.predictions import predict
 from secateur.transforms import SliceChannels
@@ -35,13 +44,43 @@ _UNKNOWN = "its preprocessing is not known; give --size, --mean and --std"
 
 @dataclass(eq=False)
 class LoadedModel:
-    model: Callable[..., Any]
+    model: Any
     """On the working device."""
     name: str
     preprocessing: Preprocessing
     class_names: list[str] | None
     reads_images: bool = True
     """False if only the input's size is known, which is enough to inspect or export."""
+    options: flags.Model = field(kw_only=True)
+    task: Task = field(default_factory=Task, kw_only=True)
+    classes: int | None = field(default=None, kw_only=True)
+    """None if it is not a classifier."""
+
+    def take(self, name: str | None) -> None:
+        """Settle on this task, or on the one that the model's outputs show."""
+        example = Batch((self.example,))
+        output = try_out(self.model, example, self._inputs)
+        if name is None:
+            self.task = next(x for x in TASKS if x.suits(self.model, output, example, []))()
+        else:
+            self.task = named_task(name, self.options, self.preprocessing)
+        self.task.adapt(self.model, example)
+        self.preprocessing = suited(self.preprocessing, self.task, self.options)
+        scores = class_scores(output) if isinstance(self.task, Classification) else None
+        self.classes = None if scores is None else scores.shape[1]
+
+    def open(self, path: Path) -> dict[str, ImageSet]:
+        """The splits at `path`. Their annotations settle a task that the model has left open."""
+        if self.classes is not None:
+            return open_splits(path)
+        for images in (splits := open_annotated(path)).values():
+            if isinstance(images, AnnotatedImages) and (name := images.annotations.task) != self.task.name:
+                if self.task.name:
+                    raise SecateurError(
+                        f"{path}: its labels are for {name}, and the task is {self.task.name}"
+                    )
+                self.take(name)
+        return splits
 
     @property
     def example(self) -> torch.Tensor:
@@ -50,23 +89,23 @@ class LoadedModel:
             256 * torch.rand(shape, generator=torch.Generator().manual_seed(0))
         )
 
-    @cached_property
-    def classes(self) -> int | None:
-        """None if it is not a classifier."""
-        inputs = "inputs of {}×{}×{}".format(*self.example.shape[1:])
-        scores = class_scores(try_out(self.model, Batch((self.example,)), inputs))
-        return None if scores is None else scores.shape[1]
+    @property
+    def _inputs(self) -> str:
+        return "inputs of {}×{}×{}".format(*self.example.shape[1:])
 
     def require_classifier(self) -> None:
         if self.classes is None:
-            raise SecateurError(f"{self.name}: is not a classifier; score it from Python, with `evaluate`")
+            raise SecateurError(
+                f"{self.name}: is not a classifier, as this command needs; call it from Python"
+            )
 
     def dataset(self, images: ImageSet, *, labelled: bool = True, cached: bool = True) -> ImageDataset:
         if not self.reads_images:
             raise SecateurError(f"{self.name}: {_UNKNOWN}")
-        labelled = self.classes is not None and labelled
+        labelled &= self.classes is not None or isinstance(images, AnnotatedImages)
+        outputs = self.classes or getattr(self.task, "classes", None)
         dataset = ImageDataset(
-            images, self.preprocessing, self.class_names, self.classes, labelled=labelled, cached=cached
+            images, self.preprocessing, self.class_names, outputs, labelled=labelled, cached=cached
         )
         if self._is_taken_in_order(dataset):
             self._require_right_order(dataset)
@@ -76,6 +115,9 @@ class LoadedModel:
         """Where labels were simply taken in order, the data's names are the true ones."""
         if self._is_taken_in_order(dataset):
             self.class_names = dataset.images.class_names
+        elif isinstance(boxes := dataset.annotations, BoxAnnotations) and not self.class_names:
+            fit = len(boxes.class_names or ()) == getattr(self.task, "classes", None)
+            self.class_names = boxes.class_names if fit else None
 
     def _is_taken_in_order(self, dataset: ImageDataset) -> bool:
         names = dataset.images.class_names
@@ -114,6 +156,7 @@ class LoadedModel:
             lineage.origin or Origin(self.name),
             preprocessing=self.preprocessing if self.reads_images else None,
             class_names=self.class_names,
+            task=spelt(self.task),
         )
         set_lineage(self.model, Lineage(origin, lineage.plans))
         return self.model
@@ -123,11 +166,15 @@ def load_model(options: flags.Model) -> LoadedModel:
     if options.name.lower().endswith(".onnx"):
         _refuse_weights(options)
         onnx = OnnxModel(options.name)
-        return _loaded(onnx, options, onnx.preprocessing, onnx.class_names, 3)
-    model = working_copy(open_module(options), options.device)
-    origin = lineage_of(model).origin or Origin(options.name)
-    loaded = _loaded(model, options, origin.preprocessing, origin.class_names, input_channels(model))
-    return replace(loaded, model=accelerated(model, Batch((loaded.example,)), options.device))
+        loaded, known = _loaded(onnx, options, onnx.preprocessing, onnx.class_names, 3), onnx.task
+    else:
+        model = working_copy(open_module(options), options.device)
+        origin = lineage_of(model).origin or Origin(options.name)
+        loaded = _loaded(model, options, origin.preprocessing, origin.class_names, input_channels(model))
+        loaded.model, known = accelerated(model, Batch((loaded.example,)), options.device), origin.task
+    asked = options.task or (options.decode and Detection.name)
+    loaded.take(known if known and known.startswith(asked or "") else asked)
+    return loaded
 
 
 def _loaded(
@@ -136,13 +183,14 @@ def _loaded(
     """With the flags laid over the model's own preprocessing."""
     changes = preprocessing_flags(options, own.channels if own else channels)
     if own is not None:
-        return LoadedModel(model, options.name, replace(own, **changes), class_names)
+        return LoadedModel(model, options.name, replace(own, **changes), class_names, options=options)
     if "size" not in changes:
         raise SecateurError(f"{options.name}: {_UNKNOWN}")
     preprocessing = replace(
         Preprocessing(changes["size"], mean=(0,) * channels, std=(1,) * channels), **changes
     )
-    return LoadedModel(model, options.name, preprocessing, class_names, changes.keys() >= {"mean", "std"})
+    reads_images = changes.keys() >= {"mean", "std"}
+    return LoadedModel(model, options.name, preprocessing, class_names, reads_images, options=options)
 
 
 def is_saved(options: flags.Model) -> bool:
@@ -164,7 +212,8 @@ def _saved(options: flags.Model) -> nn.Module:
     if not folder.is_dir():
         hint = "; give a file of weights with --weights" * folder.is_file()
         raise SecateurError(
-            f"{options.name}: is not a saved folder, timm:NAME, torchvision:NAME, hf:REPO, cifar:NAME "
+            f"{options.name}: is not a saved folder, timm:NAME, torchvision:NAME, hf:REPO, cifar:NAME, "
+            "yolo:FILE.pt "
             f"or file.py:factory{hint}"
         )
     _refuse_weights(options)
@@ -201,6 +250,7 @@ def preprocessing_flags(options: flags.Model, channels: int) -> dict[str, Any]:
         "squash": options.squash,
         "pad": options.pad,
         "bgr": options.bgr,
+        "fill": options.fill,
     }
     return {name: value for name, value in changes.items() if value is not None}
 

@@ -10,10 +10,9 @@ from secateur import storage
 from secateur.backends import Runtime
 from secateur.budget import one_budget
 from secateur.cli import flags
-from secateur.cli.loading import load_model
 from secateur.cli.session import Answer, saved_in, signed
 from secateur.cli.settings import configured, training_of
-from secateur.cli.splits import datasets_for, open_data, samples_of
+from secateur.cli.splits import datasets_for, open_both, samples_of
 from secateur.graph import Placement
 from secateur.methods import method_named
 
@@ -35,11 +34,11 @@ def prune(
     method = configured(method, options.pop("settings", None), method.name)
     final_training = training_of(training, method.default_epochs)
     storage.check_writable(output.out, output.force)
-    splits, loaded = open_data(data), load_model(model)
+    loaded, splits = open_both(model, data)
     runtime = _runtime(timing, loaded.module())
     validates = kind == "max_drop" or method.needs_validation
     needs_labels = bool(method.default_epochs and final_training.epochs) or (
-        validates and "val" not in splits
+        validates and loaded.task.needs_labels and "val" not in splits
     )
     drawn = None
     if not (validates or final_training.epochs or method.default_epochs):
@@ -50,6 +49,7 @@ def prune(
         options |= (
             asdict(budget) | datasets | {"method": method, "training": final_training, "runtime": runtime}
         )
+        options["task"] = loaded.task if loaded.task.name else None
         result = secateur.prune(loaded.module(), device=model.device, checkpoints=checkpoints, **options)
         result = replace(result, report=signed(result.report))
         result.save(output.out, force=output.force)

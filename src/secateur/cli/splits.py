@@ -1,44 +1,40 @@
 """The images that a command works on, checked before the work starts."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import astuple
 from pathlib import Path
 
 import numpy as np
 from torch import nn
 
 from secateur.cli import flags
-from secateur.cli.loading import LoadedModel
+from secateur.cli.loading import LoadedModel, load_model
 from secateur.data import Samples, as_samples
 from secateur.data.images import ImageDataset, ImageSet, open_splits
+from secateur.data.images.sources import first_split, for_pruning, require_there
 from secateur.errors import SecateurError
 from secateur.tasks.classification.chance import PROBED, is_reordered, label_fault
 from secateur.tasks.classification.predictions import evaluate
 
 log = logging.getLogger(__name__)
 
+Opener = Callable[[Path], dict[str, ImageSet]]
 
-def open_data(options: flags.Data) -> dict[str, ImageSet]:
-    """Under "data", and "val" and "test" where there are any."""
-    splits = open_splits(options.data)
-    first = next((name for name in ("train", "all", "val") if name in splits), None)
-    if first is None:
-        raise SecateurError(f"{options.data}: has only a test split, which is kept for the final figure")
-    chosen = {"data": splits.pop(first)}
-    chosen |= {name: images for name, images in splits.items() if name in ("val", "test")}
+
+def open_both(model: flags.Model, data: flags.Data) -> tuple[LoadedModel, dict[str, ImageSet]]:
+    """The model says how to read the data. A mistyped path is refused before it is fetched."""
+    for path in filter(None, astuple(data)):
+        require_there(path)
+    return (loaded := load_model(model)), open_data(data, loaded.open)
+
+
+def open_data(options: flags.Data, opener: Opener = open_splits) -> dict[str, ImageSet]:
+    chosen = for_pruning(opener(options.data), options.data)
     for name, path in (("val", options.val), ("test", options.test)):
         if path is not None:
-            chosen[name] = split_of(path, name, "all")
+            chosen[name] = first_split(opener(path), path, name, "all")
     return chosen
-
-
-def split_of(path: Path, *wanted: str) -> ImageSet:
-    """The first of these splits that there is."""
-    splits = open_splits(path)
-    for name in wanted:
-        if name in splits:
-            return splits[name]
-    found = "is not split" if "all" in splits else f"has {' and '.join(splits)}"
-    raise SecateurError(f"{path}: has no {wanted[0]} split; it {found}")
 
 
 def samples_of(dataset: ImageDataset) -> Samples:
@@ -75,6 +71,8 @@ def datasets_for(
             _require_better_than_chance(loaded, datasets[name], way_out)
             loaded.learn_names(datasets[name])
             break
+    else:
+        loaded.learn_names(datasets["data"])
     return datasets
 
 

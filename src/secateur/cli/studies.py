@@ -8,10 +8,10 @@ import secateur
 from secateur import storage
 from secateur.budget import parse_budget
 from secateur.cli import flags
-from secateur.cli.loading import LoadedModel, load_model
+from secateur.cli.loading import LoadedModel
 from secateur.cli.session import Answer, saved_in, signed
 from secateur.cli.settings import configured, training_of
-from secateur.cli.splits import datasets_for, open_data
+from secateur.cli.splits import datasets_for, open_both
 from secateur.data.images import ImageSet
 from secateur.errors import SecateurError
 from secateur.methods import METHODS, Method, method_named
@@ -53,7 +53,7 @@ def _open(
 ) -> tuple[LoadedModel, dict[str, ImageSet]]:
     if output.out is not None:
         storage.check_writable(output.out, output.force)
-    splits, loaded = open_data(data), load_model(model)
+    loaded, splits = open_both(model, data)
     loaded.require_classifier()
     return loaded, splits
 

@@ -1,5 +1,6 @@
 """One call of a model: its arguments, and the labels that go with them."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -69,6 +70,16 @@ def tensors_in(value: Any, _within: tuple[int, ...] = ()) -> list[torch.Tensor]:
     if id(value) in _within:
         return []
     return [tensor for item in _members(value) for tensor in tensors_in(item, (*_within, id(value)))]
+
+
+def with_tensors(like: Any, tensors: Iterable[torch.Tensor]) -> Any:
+    """The inverse of `tensors_in`."""
+    return copy.deepcopy(like, {id(old): new for old, new in zip(tensors_in(like), tensors, strict=True)})
+
+
+def has_boxes(target: Any) -> bool:
+    """It has a mapping for each image, as torchvision's detectors take and give."""
+    return isinstance(target, list | tuple) and all(isinstance(x, Mapping) and "boxes" in x for x in target)
 
 
 def _members(value: Any) -> Iterable[Any]:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules.conv import _ConvNd
 from torch.utils.data import default_collate, default_convert
 
-from secateur.data.batch import Batch, tensors_in
+from secateur.data.batch import Batch, has_boxes, tensors_in
 from secateur.errors import SecateurError, first_line
 
 _LABEL_KEYS = ("labels", "label", "targets", "target", "y", "class", "masks", "mask")
@@ -116,7 +116,9 @@ class BatchReader:
 
     def collate(self, samples: list[Any]) -> Any:
         if not self._is_listed(samples[0]):
-            return _stacked(samples)
+            if not _is_boxed(samples[0]):
+                return _stacked(samples)
+            return _stacked([image for image, _ in samples]), [target for _, target in samples]
         images, targets = (
             (samples, None) if torch.is_tensor(samples[0]) else map(list, zip(*samples, strict=True))
         )
@@ -144,6 +146,10 @@ def _stacked(samples: list[Any]) -> Any:
             f"the samples do not stack into a batch ({first_line(error)}); they must be tensors of one size, "
             "or come from a DataLoader with `batch_size=1`"
         ) from error
+
+
+def _is_boxed(sample: Any) -> bool:
+    return isinstance(sample, list | tuple) and len(sample) == 2 and has_boxes(sample[1:])
 
 
 def _is_number(value: Any) -> bool:

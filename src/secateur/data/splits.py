@@ -32,6 +32,7 @@ class Splits:
         test: Samples | None = None,
         *,
         least_val: int = 0,
+        needs_labels: bool = True,
         most_spare: int = 0,
         trains: bool = False,
         seed: int = 0,
@@ -43,7 +44,7 @@ class Splits:
         self.data, self.trains = data.shuffled(seed), trains
         self.train = self._watched(self.data)
         val, test = _apart_from(data, val), _apart_from(data, test)
-        self.val = self._choose_val(val, least_val) if least_val else None
+        self.val = self._choose_val(val, least_val, needs_labels) if least_val else None
         self.test_source, self.test = self._choose_test(None if least_val else val, test, most_spare)
         if self.val is not None:
             self.count_as_fitted(self.train[:CALIBRATION_SAMPLES])
@@ -76,8 +77,8 @@ class Splits:
             shuffled = self.val.shuffled(seed)
             self.val, self.steering = shuffled[::2], shuffled[1::2]
 
-    def _choose_val(self, val: Samples | None, least: int) -> Samples:
-        if not (val or self.data).labelled:
+    def _choose_val(self, val: Samples | None, least: int, needs_labels: bool) -> Samples:
+        if needs_labels and not (val or self.data).labelled:
             raise SecateurError(
                 "this needs labelled validation data apart from what is fitted on: "
                 "give `val`, labels in `data`, or `evaluate`"

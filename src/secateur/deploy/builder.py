@@ -4,14 +4,14 @@ import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import nn
 
 from secateur import distributed
 from secateur.backends import Executable, Flat, Latency, Runtime
-from secateur.backends.exporting import exported, notes_of
+from secateur.backends.exporting import exported, exported_like, notes_of
 from secateur.backends.pytorch import PyTorch
 from secateur.calibration import DEFAULTS, Calibration
 from secateur.data import Batch
@@ -63,7 +63,7 @@ class Builder:
 
     def draft(self, model: nn.Module, example: Batch) -> Executable:
         """As fast as the finished one will be, whatever the weights are. Its outputs mean nothing."""
-        executable = self._built(Flat(model, example, self.uncut.flat.dtype), "{}", checks=False)
+        executable = exported_like(Flat(model, example, self.uncut.flat.dtype), self.uncut, "{}")
         if self.uncut.precision != "int8":
             return executable
         from secateur.quantise import uncalibrated
@@ -88,10 +88,10 @@ class Builder:
     def _float32(self, model: nn.Module, resize: Resize) -> Executable:
         return self._built(Flat(model, resize(self._job.example)), self.notes(resize))
 
-    def _built(self, flat: Flat, notes: str, *, checks: bool = True) -> Executable:
-        backend, precision = self.runtime.backend, str(flat.dtype).removeprefix("torch.")
-        file = exported(flat, backend, notes, "ONNX", checks=checks)[0] if backend.runs_files else None
-        return Executable(flat, file, precision)
+    def _built(self, flat: Flat, notes: str) -> Executable:
+        if not (backend := self.runtime.backend).runs_files:
+            return Executable(flat, None, flat.precision)
+        return exported(flat, backend, notes, "ONNX", self.runtime.opset)[0]
 
     def _lowered(self, float32: Executable, model: nn.Module, resize: Resize) -> Executable:
         """The first form at the precision asked for that is faithful, unless it is slower than float32."""
@@ -114,23 +114,31 @@ class Builder:
         job, is_int8 = self._job, self.runtime.precision == "int8"
         samples = job.splits.calibration[-DEFAULTS.precision_samples :].mapped(resize)
         candidates = self._int8(float32, model, resize) if is_int8 else self._float16(float32, resize)
+
+        @cache
+        def allowance() -> float:
+            """Beside a deep cut, a little more noise does less harm than the cut that would pay for float."""
+            return DEFAULTS.precision_share * distance(job.task, model, job.model, samples) / len(samples)
+
         try:
             for candidate in candidates:
                 scored = self.scored(candidate, model, resize)
                 error = distance(job.task, scored, model, samples) / len(samples)
                 log.debug("%s has an error of %.3g", candidate.precision, error)
-                if error <= DEFAULTS.precision_tolerance:
+                if (excess := error - DEFAULTS.precision_tolerance) <= 0 or excess <= allowance():
                     yield candidate
         except Exception as cause:  # the runtimes' errors share no other base
             raise _Unbuildable(first_line(cause)[:200]) from cause
 
     def _int8(self, float32: Executable, model: nn.Module, resize: Resize) -> Iterator[Executable]:
-        from secateur.quantise import Quantiser
+        from secateur.quantise import Quantiser, equalised
 
         job = self._job
         graph = job.graph if model is job.model else trace(model, resize(job.example))
         samples = job.splits.calibration[: DEFAULTS.range_samples].mapped(resize)
-        for file in Quantiser(float32, self.runtime, Calibration(model, graph, samples), job.task).files():
+        model = equalised(Calibration(model, graph, samples[: DEFAULTS.equalising_samples]))
+        source = exported_like(Flat(model, float32.flat.example), float32, self.notes(resize))
+        for file in Quantiser(source, self.runtime, Calibration(model, graph, samples), job.task).files():
             yield replace(float32, file=file, precision="int8")
 
     def _float16(self, float32: Executable, resize: Resize) -> Iterator[Executable]:

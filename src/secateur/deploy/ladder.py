@@ -38,7 +38,7 @@ def rungs(job: Job, builder: Builder, speedup: float | None) -> list[Rung]:
     found = []
     if builder.uncut.precision != "float32":
         found.append(rung("precision", builder.uncut, job.model, Resize()))
-    if speedup and (sizes := list(job.freedom.sizes or find_sizes(job.model, job.graph, job.splits.train))):
+    if speedup and (sizes := _sizes(job)):
 
         def is_as_fast(resize: Resize) -> bool:
             timing = builder.time(builder.draft(job.model, resize(job.example)))
@@ -51,3 +51,9 @@ def rungs(job: Job, builder: Builder, speedup: float | None) -> list[Rung]:
         except SecateurError as error:  # the result is finished, and must not be lost for a comparison
             log.warning("the report has no step for a smaller input: %s", error)
     return found
+
+
+def _sizes(job: Job) -> list[Resize]:
+    return list(
+        job.freedom.sizes or find_sizes(job.model, job.graph, job.splits.train, job.task.follows_size)
+    )

@@ -1,13 +1,12 @@
 """An executable as a module, so that whatever scores a model can score the file."""
 
-import copy
 from typing import Any
 
 import torch
 from torch import nn
 
 from secateur.backends import Executable, Runtime
-from secateur.data import tensors_in
+from secateur.data import tensors_in, with_tensors
 from secateur.graph import evaluating
 
 
@@ -24,5 +23,4 @@ class Deployed(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = tensors_in((args, kwargs))
-        pairs = zip(tensors_in(self._like), tensors_in(self._function(*inputs)), strict=True)
-        return copy.deepcopy(self._like, {id(like): x.to(inputs[0].device) for like, x in pairs})
+        return with_tensors(self._like, (x.to(inputs[0].device) for x in tensors_in(self._function(*inputs))))

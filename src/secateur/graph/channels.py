@@ -1,12 +1,13 @@
 """A model's channel groups, and selections of their channels."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from torch import nn
 
+from secateur.graph.attributes import Attribute, Widths
 from secateur.graph.parts import Axes, Axis, ExecutionPath, Layer, relabelled
 from secateur.graph.slicing import Indices, Slices, slice_tensors
 
@@ -83,6 +84,8 @@ class Graph:
     batch_size: int
     ignored: Collection[str] = ()
     """The submodules that the user wants left as they are."""
+    stored: dict[Attribute, Axis] = field(default_factory=dict)
+    """The numbers in which modules repeat the length of an axis."""
 
     @property
     def path(self) -> ExecutionPath:
@@ -126,8 +129,14 @@ class Graph:
         }
         return {name: dims for name, dims in kept.items() if dims}
 
+    def stored_widths(self, selection: Selection) -> Widths:
+        stays = self.survivors(selection)
+        return {name: int(stays[axis].sum()) for name, axis in self.stored.items() if not stays[axis].all()}
+
     def sliced(self, model: nn.Module, selection: Selection, *, share_uncut: bool = False) -> nn.Module:
-        return slice_tensors(model, self.slices(selection), share_uncut=share_uncut)
+        return slice_tensors(
+            model, self.slices(selection), self.stored_widths(selection), share_uncut=share_uncut
+        )
 
     def resized(self, path: ExecutionPath) -> Graph:
         """The same groups, with the sizes of another pass that ran the same operators."""
@@ -153,6 +162,7 @@ class Graph:
             groups=[Group(g.name, narrowed(g.units), g.partitions[stays[g.units]]) for g in self.groups],
             tensors={name: relabelled(axes, narrowed) for name, axes in self.tensors.items()},
             paths=[path.relabelled(narrowed) for path in paths],
+            stored={name: narrowed(axis) for name, axis in self.stored.items()},
         )
 
 

@@ -24,6 +24,9 @@ class DependencyBuilder:
         self.balanced: list[tuple[Sequence[Axis], str]] = []
         self.produced: set[int] = set()
         self.open_guesses: dict[Op, Hashable] = {}
+        self.carried: list[tuple[Op, Axis]] = []
+        """The units that each guess about a reshape has chosen, where it has another reading."""
+        self.refuted: set[Hashable] = set()
         self._wrong_guesses = wrong_guesses
         self.uses: dict[str | None, list[Op]] = defaultdict(list)
         """The operators that take each parameter or buffer."""
@@ -89,9 +92,9 @@ class DependencyBuilder:
         why = why or f"{self.op} depends on their number or order"
         self.frozen += [(axis.ravel(), why) for axis in axes if axis is not None]
 
-    def balance(self, parts: Iterable[Axis]) -> None:
+    def balance(self, parts: Iterable[Axis], cause: str | None = None) -> None:
         """Each of these must lose the same share of its channels."""
-        self.balanced.append((list(parts), str(self.op)))
+        self.balanced.append((list(parts), cause or str(self.op)))
 
     def read(self, value: int, dim: int) -> None:
         axis = self.path.axes[value][dim]
@@ -112,6 +115,13 @@ class DependencyBuilder:
             return None
         self.open_guesses[self.op] = question
         return self._wrong_guesses[question]
+
+    def refute(self, axes: Iterable[Axis | None]) -> None:
+        """These would have to stay, so a reshape that has put the channels there had better try elsewhere."""
+        units = np.concatenate([[FIXED], *(axis for axis in axes if axis is not None)])
+        self.refuted |= {
+            self.open_guesses[op] for op, axis in self.carried if axis[0] != FIXED and axis[0] in units
+        }
 
     def hard_coded(self, axes: Iterable[Axis | None]) -> None:
         self.freeze(axes, f"{self.op} hard-codes their number")

@@ -18,7 +18,7 @@ MAX_BRANCHES = 16
 
 def main_pass(model: nn.Module, example: Batch) -> Tape:
     """The example's own pass, or the reason why the model cannot take it."""
-    main = record(model, example)
+    main = record(model, example, reads=True)
     if main.failure:
         place, error = main.failure
         raise SecateurError(f"the model does not run on this data: {place}: {first_line(error)}") from error
@@ -38,7 +38,7 @@ def explore(model: nn.Module, example: Batch) -> tuple[list[Tape], list[Tape]]:
     for tape in _branches(model, example, main, unseen):
         (served if unseen & _weights(tape) else others).append(tape)
         unseen -= _weights(tape)
-    training = record(model, example, training=True)
+    training = record(model, example, training=True, reads=True)
     # Without targets a pass may fail at its loss, and still have run a head on the way.
     if unseen & _weights(training) or not training.failure:
         others.append(training)
@@ -62,7 +62,7 @@ def _branches(model: nn.Module, example: Batch, main: Tape, unseen: set[str]) ->
             for decision in _alternatives(op.decision, bool(unseen)):
                 if (tried := tried + 1) > MAX_BRANCHES:
                     return
-                other = record(model, example, script=tape, forced_branch=(index, decision))
+                other = record(model, example, script=tape, forced_branch=(index, decision), reads=True)
                 if not other.failure and all(other.outline != known.outline for known, _ in found):
                     found.append((other, index + 1))
                     yield other

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from secateur.graph.attention import fit_attention
 from secateur.graph.copies import copy_of
 from secateur.graph.modes import set_mode
 
@@ -18,6 +19,7 @@ def plain_copy(model: nn.Module) -> nn.Module:
     """A deep copy without parallel or compile wrappers, and with reparametrised weights baked in."""
     result = copy_of(unwrapped(model))
     _make_plain(result)
+    fit_attention(result, restore=True)
     return result
 
 

@@ -4,10 +4,11 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from types import FrameType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -15,6 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from secateur.data import Batch, tensors_in
+from secateur.graph import recurrent
+from secateur.graph.attributes import numbers_of
 from secateur.graph.copies import copy_of, named_tensors
 from secateur.graph.modes import set_mode
 from secateur.graph.tape import Call, Op, Ref, Tape, Value, execute, operator_name, picked
@@ -34,6 +37,7 @@ def record(
     training: bool = False,
     script: Tape | None = None,
     forced_branch: ForcedBranch = None,
+    reads: bool = False,
 ) -> Tape:
     """Run `model` and leave it as it was. An exception ends the tape, as its `failure`.
 
@@ -49,9 +53,9 @@ def record(
     tape = recorder.tape
     tape.training = training
     try:
-        with _repeatable(), recorder:
-            output = batch.run(twin)
-        tape.outputs = [recorder.number(tensor) for tensor in tensors_in(output)]
+        with _repeatable(), _watching_reads(twin, tape) if reads else nullcontext(), recorder:
+            tape.returned = batch.run(twin)
+        tape.outputs = [recorder.number(tensor) for tensor in tensors_in(tape.returned)]
     except Exception as error:
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))
         tape.failure = (recorder.running + _source(frames), error.with_traceback(None))
@@ -72,6 +76,17 @@ def _repeatable() -> Iterator[None]:
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fused)
+
+
+def _watching_reads(model: nn.Module, tape: Tape) -> AbstractContextManager[Any]:
+    watched = {(id(x), keys[0]): name for name, x in model.named_modules() for keys in numbers_of(x)}
+
+    def read(module: nn.Module, attribute: str) -> Any:
+        if (name := watched.get((id(module), attribute))) is not None:
+            tape.reads.append((len(tape.ops), name, attribute))
+        return object.__getattribute__(module, attribute)
+
+    return patch.object(nn.Module, "__getattribute__", read) if watched else nullcontext()
 
 
 class _Recorder(TorchDispatchMode):
@@ -102,6 +117,10 @@ class _Recorder(TorchDispatchMode):
         arguments = {arg.name: given for arg, given in zip(func._schema.arguments, args, strict=False)}
         arguments |= kwargs or {}
         name = operator_name(func)
+        if recurrent.has_parts(func, arguments):
+            return recurrent.in_parts(
+                lambda part, *given: self.__torch_dispatch__(part, (), given), name, **arguments
+            )
         if torch.Tag.nondeterministic_seeded in func.tags:  # a draw must not depend on earlier draws' sizes
             torch.default_generator.manual_seed(len(self.tape.ops))
         self.running = f"{name} at "

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from secateur.data import Batch, tensors_in
+from secateur.data import Batch, tensors_in, with_tensors
 from secateur.graph.tape import Op, Ref, Tape, execute, picked
 
 
@@ -55,6 +55,11 @@ class Run:
     def next_op(self) -> int | None:
         order = self.program.order
         return order[self._position] if self._position < len(order) else None
+
+    def output(self) -> Any:
+        """Run to the end, and give what the model would."""
+        self.until(None)
+        return with_tensors(self.program.tape.returned, (self[value] for value in self.program.tape.outputs))
 
     def fork(self) -> Run:
         twin = copy.copy(self)

@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from secateur.errors import SecateurError
+from secateur.graph.attention import fit_attention
+from secateur.graph.attributes import Widths, rewrite
 from secateur.graph.copies import copy_of, named_tensors
 
 Indices = list[int] | list[list[int]]
@@ -16,15 +18,19 @@ A grouped convolution keeps other inputs in each of its groups, so its dimension
 """
 
 
-def slice_tensors(model: nn.Module, slices: Slices, *, share_uncut: bool = False) -> nn.Module:
+def slice_tensors(
+    model: nn.Module, slices: Slices, widths: Widths | None = None, *, share_uncut: bool = False
+) -> nn.Module:
     """A copy of `model` with smaller tensors. For a passing trial, it may share the others with `model`."""
     tensors = named_tensors(model)
     if unknown := slices.keys() - tensors.keys():
         raise SecateurError(f"the plan cuts {min(unknown)}, which {type(model).__name__} does not have")
     smaller = {id(tensors[name]): _narrowed(name, tensors[name], kept) for name, kept in slices.items()}
     result = copy_of(model, ({id(x): x for x in tensors.values()} if share_uncut else {}) | smaller)
+    rewrite(result, widths or {})
     for before, after in zip(model.modules(), result.modules(), strict=True):
         _update_sizes(before, after)
+    fit_attention(result, restore=False)
     return result
 
 
@@ -49,6 +55,8 @@ def _narrowed(name: str, tensor: torch.Tensor, kept: dict[int, Indices]) -> torc
 
 def _update_sizes(before: nn.Module, after: Any) -> None:
     """Update the attributes in which torch.nn's layers, and those modelled on them, repeat their shapes."""
+    if isinstance(before, nn.RNNBase) and not before.proj_size:
+        after.input_size, after.hidden_size = after.weight_ih_l0.shape[1], after.weight_hh_l0.shape[1]
     own = [*before.named_parameters(recurse=False), *before.named_buffers(recurse=False)]
     shapes = {name: (tensor.shape, getattr(after, name).shape) for name, tensor in own}
     old, new = shapes.get("weight") or shapes.get("running_mean") or (torch.Size(), torch.Size())

@@ -94,7 +94,11 @@ class Tape:
     ops: list[Op] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
+    returned: Any = None
+    """What the model gave. `outputs` are its tensors."""
     calls: list[Call] = field(default_factory=list)
+    reads: list[tuple[int, str, str]] = field(default_factory=list)
+    """If they were watched: before which operator a module's attribute of whole numbers was read."""
     training: bool = False
     dynamic: bool = False
     """Whether the data steered the pass. If so, the tape holds for its own batch alone."""

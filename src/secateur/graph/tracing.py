@@ -21,6 +21,7 @@ from secateur.graph.record import record
 from secateur.graph.rules import link, rule_for
 from secateur.graph.rules.elementwise import broadcast
 from secateur.graph.rules.indexing import split, take_range, taken_range
+from secateur.graph.stored_widths import StoredWidths
 from secateur.graph.tape import Op, Tape
 
 
@@ -30,7 +31,8 @@ def trace(model: nn.Module, example: Batch, ignore: Collection[str] = ()) -> Gra
     seeds = count()
     while not all(tracer.survives_trial(next(seeds)) for _ in range(tracer.trials_needed())):
         tracer.link()
-    return replace(tracer.graph, ignored=ignore)
+    stored = tracer.stored.unread(tracer.graph.path) | tracer.graph.stored
+    return replace(tracer.graph, ignored=ignore, stored=stored)
 
 
 def verify(graph: Graph, selection: Selection, pruned: nn.Module, example: Batch) -> None:
@@ -63,14 +65,21 @@ class _Tracer:
         self.tapes, self.served = [*served, *others], len(served)
         self.wrong_guesses: Counter[Hashable] = Counter()
         self.culprits: list[tuple[tuple[str, int], np.ndarray, str]] = []
+        self.stored = StoredWidths(model, self.tapes)
         self.link()
 
     def link(self) -> None:
         self.builder = builder = DependencyBuilder(self.tapes, self.wrong_guesses)
         paths = [link(builder, tape) for tape in self.tapes]
+        if builder.refuted:
+            self.wrong_guesses.update(builder.refuted)
+            return self.link()
         self._freeze_by_name(paths)
-        self.graph, self.numbers = group_channels(builder, paths, self.served, self.example.size)
+        stored = self.stored.link(builder, paths)
+        graph, self.numbers = group_channels(builder, paths, self.served, self.example.size)
+        self.graph = replace(graph, stored={name: self.numbers[axis] for name, axis in stored.items()})
         self.paths = [*self.graph.paths, *(r.relabelled(self.numbers.take) for r in paths[self.served :])]
+        return None
 
     def _freeze_by_name(self, paths: list[ExecutionPath]) -> None:
         for (name, dim), indices, why in self.culprits:
@@ -103,12 +112,30 @@ class _Tracer:
         for index in range(len(self.paths)):
             if fault := self._try(index, selection):
                 ops = self.tapes[index].ops
+                if fault.index < len(ops) and self._is_stored(index, fault, seed):
+                    return False
                 if fault.index < len(ops) and ops[fault.index] in self.builder.open_guesses:
                     self.wrong_guesses[self.builder.open_guesses[ops[fault.index]]] += 1
                 else:
                     self._freeze(self._culprit(index, selection, fault), f"{fault.place} {fault.reason}")
                 return False
         return True
+
+    def _is_stored(self, index: int, fault: _Fault, seed: int) -> bool:
+        """Whether a trial gets further once some of the model's own numbers follow the cut."""
+        if fault.reason != _Fault.reason:
+            return False
+        line, before = str(self.tapes[index].ops[fault.index]), dict(vars(self))
+        known = self.stored.bindings[line]
+        for hypothesis in list(self.stored.hypotheses(self.paths[index], fault.index)):
+            self.stored.bindings[line] = hypothesis
+            self.link()
+            found = self._try(index, _trial_selection(self.graph.groups, seed))
+            if found is None or found.index > fault.index:
+                return True
+        self.stored.bindings[line] = known
+        vars(self).update(before)
+        return False
 
     def _try(self, index: int, selection: Selection) -> _Fault | None:
         cut = self.graph.sliced(self.model, selection, share_uncut=True)

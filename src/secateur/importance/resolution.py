@@ -1,18 +1,16 @@
 """How far the output moves with a smaller input: E[(v · change)²], in the units of the damage curves."""
 
+from typing import Any
+
 import torch
 
 from secateur import distributed
 from secateur.calibration import Calibration
-from secateur.calibration.curvature import direction
 from secateur.data import Batch, Samples
 from secateur.graph import Program, Run
 from secateur.graph.record import record
 from secateur.tasks import Task
-from secateur.tasks.outputs import paired
 from secateur.transforms import Resize
-
-_DIRECTIONS = 16
 
 
 class ResolutionDamage:
@@ -20,7 +18,7 @@ class ResolutionDamage:
 
     def __init__(self, calibration: Calibration, task: Task, samples: Samples) -> None:
         self._calibration, self._task, self._samples = calibration, task, samples
-        self._wanted: list[tuple[Batch, list[torch.Tensor]]] = []
+        self._wanted: list[tuple[Batch, Any]] = []
         self.measured = {Resize(): 0.0}
 
     def __call__(self, resize: Resize) -> float:
@@ -32,12 +30,10 @@ class ResolutionDamage:
     def _measure(self, resize: Resize) -> float:
         calibration, programs = self._calibration, dict[str, Program]()
 
-        def outputs(batch: Batch) -> list[torch.Tensor]:
+        def outputs(batch: Batch) -> Any:
             if batch.signature not in programs:
                 programs[batch.signature] = Program(record(calibration.model, batch))
-            run = Run(programs[batch.signature], batch)
-            run.until(None)
-            return [run[value] for value in run.program.tape.outputs]
+            return Run(programs[batch.signature], batch).output()
 
         self._wanted = self._wanted or [
             (x.batch, outputs(x.batch)) for x in calibration.passes(self._samples)
@@ -45,14 +41,9 @@ class ResolutionDamage:
         total = torch.zeros((), device=calibration.device)
         noise = torch.Generator(calibration.device).manual_seed(0)
         for batch, whole in self._wanted:
-            for got, wanted in paired(outputs(resize(batch)), whole):
-                change = torch.atleast_1d(self._task.change(got, wanted))
-                for _ in range(_DIRECTIONS):
-                    total += (
-                        (direction(self._task, wanted, noise) * change)[..., None]
-                        .flatten(1)
-                        .sum(1)
-                        .square()
-                        .sum()
-                    )
-        return float(distributed.total(total).nan_to_num(torch.inf)) / _DIRECTIONS / len(self._samples)
+            total += self._task.shrinking(outputs(small := resize(batch)), whole, small, batch, noise)
+        return (
+            float(distributed.total(total).nan_to_num(torch.inf))
+            / len(self._samples)
+            / len(calibration.views)
+        )

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from math import prod
 from typing import ClassVar
 
 import numpy as np
@@ -17,6 +18,7 @@ from secateur.calibration import (
     Statistics,
     collect_curvature,
 )
+from secateur.calibration.views import View, views
 from secateur.data.splits import CALIBRATION_SAMPLES
 from secateur.graph import Group
 from secateur.importance import Importance, OptimalBrainSurgeon
@@ -28,7 +30,9 @@ from secateur.methods.job import Job
 from secateur.progress import track
 from secateur.reconstruct import refit
 from secateur.settings import Settings
+from secateur.tasks import Detection
 from secateur.transforms import Plan, Resize
+from secateur.transforms.resolution import input_size
 
 _CURVE_POINTS = 33
 
@@ -60,8 +64,11 @@ class Auto(Method, Settings):
         self.require("importance", isinstance(self.importance, Importance), "an instance of an Importance")
 
     def score(self, job: Job) -> _Scores:
-        graph, config, samples = job.graph, self.config, job.splits.distilled[: self.samples]
-        calibration = Calibration(job.model, graph, samples, config)
+        config, samples = self.config, job.splits.distilled[: self.samples]
+        whole = Calibration(job.model, job.graph, samples, config, self._views(job, len(samples)))
+        resolution = ResolutionDamage(whole, job.task, whole.samples[: config.resolution_samples])
+        calibration = _at(job, whole, self._scoring_size(job, resolution))
+        graph, samples = calibration.graph, calibration.samples
         held_out = min(config.damage_samples, -(-len(samples) // 3))
         fitted = samples[: max(1, min(config.statistics_samples, len(samples) - held_out))]
         factors = [KroneckerFactors(layer, calibration) for layer in job.freedom.factors]
@@ -76,8 +83,7 @@ class Auto(Method, Settings):
         curves += [x.curve() for x in ranks.values()]
         shares = lasting_shares(graph, config.lasting_share, job.freedom.factors)
         damage = [curve * share for curve, share in zip(curves, shares, strict=True)]
-        resolution = ResolutionDamage(calibration, job.task, samples[: config.resolution_samples])
-        return _Scores(calibration, statistics, importance, damage, factors, resolution)
+        return _Scores(whole, statistics, importance, damage, factors, resolution)
 
     def allocate(self, job: Job, scores: _Scores, target: Target) -> Plan:
         target.require_reachable()
@@ -97,17 +103,33 @@ class Auto(Method, Settings):
 
     def reconstruct(self, job: Job, scores: _Scores, plan: Plan, model: nn.Module) -> None:
         """With a smaller input, the original runs at that size too: its full-size maps are worse targets."""
-        calibration, resize = scores.calibration, plan[Resize]
-        if resize.size:
-            samples = calibration.samples.mapped(resize)
-            calibration = Calibration(job.model, job.freedom.sizes[resize], samples, self.config)
-        refit(calibration, plan, model, scores.statistics, scores.factors)
+        refit(_at(job, scores.calibration, plan[Resize]), plan, model, scores.statistics, scores.factors)
+
+    def _views(self, job: Job, count: int) -> list[View]:
+        """Objects are sparse, so few images show a detector little of what matters."""
+        is_short = (
+            isinstance(job.task, Detection) and input_size(job.example) and not job.graph.path.tape.dynamic
+        )
+        return views(max(0, self.config.detector_samples // count - 1) if is_short else 0)
+
+    def _scoring_size(self, job: Job, damage: ResolutionDamage) -> Resize:
+        """Where the input may shrink, half of its pixels show the channels' worth in half the time."""
+        sizes, whole = job.freedom.sizes, input_size(job.example)
+        halves = [x for x in sizes if x.size and whole and 2 * prod(x.size) >= prod(whole)]
+        return halves[-1] if halves and damage(halves[-1]) <= self.config.scoring_damage else Resize()
 
     def _front(self, scores: _Scores, target: Target) -> ParetoFront:
         choices = target.cost, target.round_to, target.graded, *target.blocks
         if choices not in scores.fronts:
             scores.fronts[choices] = ParetoFront(target, scores.damage, self.config)
         return scores.fronts[choices]
+
+
+def _at(job: Job, whole: Calibration, resize: Resize) -> Calibration:
+    if not resize.size:
+        return whole
+    graph, samples = job.freedom.sizes[resize], whole.samples.mapped(resize)
+    return Calibration(job.model, graph, samples, whole.config, whole.views[1:])
 
 
 def _points(curve: np.ndarray) -> Notes:

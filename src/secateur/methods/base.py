@@ -85,11 +85,13 @@ class Method(ABC):
         history = train(job.within("final"), model, job.training, teacher)
         if before is None:
             return {"training": history.to_json()}
-        now, was = (distance(job.task, x, job.model, guard) for x in (model, before))
-        if not now < was:
-            log.warning("training took the model further from the original, so it is undone")
+        # A dense output's shape follows the input's size, so the two can compare only at the same one.
+        original = teacher.model if teacher and job.task.follows_size else job.model
+        now, was = (distance(job.task, x, original, guard) for x in (model, before))
+        if not (is_kept := now < was and not job.task.has_fallen(model, before, guard)):
+            log.warning("training made the model worse on held-out samples, so it is undone")
             with_weights_of(before, model)
-        return {"training": history.to_json(), "training_kept": now < was}
+        return {"training": history.to_json(), "training_kept": is_kept}
 
     def teacher(self, job: Job, selection: Selection) -> Teacher | None:
         """None trains on the targets alone."""

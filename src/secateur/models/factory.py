@@ -2,7 +2,10 @@
 
 import importlib.util
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -15,6 +18,16 @@ def is_factory(spec: str) -> bool:
 
 
 def call_factory(spec: str) -> nn.Module:
+    with defined_in(spec) as factory:
+        model = factory()
+    if not isinstance(model, nn.Module):
+        raise SecateurError(f"{spec}: returned {type(model).__name__}, not a torch.nn.Module")
+    return model
+
+
+@contextmanager
+def defined_in(spec: str) -> Iterator[Callable[..., Any]]:
+    """What `file.py:name` names."""
     file, _, name = spec.rpartition(":")
     path = Path(file)
     if not path.is_file():
@@ -30,12 +43,9 @@ def call_factory(spec: str) -> nn.Module:
         module_spec.loader.exec_module(module)
         if not callable(factory := getattr(module, name, None)):
             raise SecateurError(f"{path}: defines no function or class '{name}'")
-        model = factory()
+        yield factory
     finally:
         sys.path.remove(folder)
-    if not isinstance(model, nn.Module):
-        raise SecateurError(f"{spec}: returned {type(model).__name__}, not a torch.nn.Module")
-    return model
 
 
 def saved_classes(model: nn.Module, weights: Weights) -> int | None:

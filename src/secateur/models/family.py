@@ -2,7 +2,7 @@
 
 import difflib
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, ClassVar
 
 from torch import nn
@@ -33,6 +33,11 @@ class Family(ABC):
     @abstractmethod
     def published(self, channels: int | None) -> Weights:
         """Fetch the published weights."""
+
+    @classmethod
+    def likely_origins(cls, model: Any) -> Iterable[Origin]:
+        """Of an instance of one of the library's classes. Each has yet to be tried."""
+        return ()
 
     def adopt(self, weights: Weights, options: dict[str, Any]) -> Weights:
         """A user's weights, under the names that the architecture gives them."""

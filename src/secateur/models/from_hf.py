@@ -1,5 +1,6 @@
 """`hf:REPO`: a Transformers model, built only from classes that the library itself ships."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -29,17 +30,29 @@ _LEVIT_CROP = 224 / 256
 
 class HuggingFace(Family):
     prefix = "hf"
-    options = frozenset({"classes", "config"})
+    options = frozenset({"classes", "config", "processor"})
 
     def origin(self, weights: Weights | None) -> Origin:
         with _quiet():
             config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
-            preprocessing = self._preprocessing(getattr(config, "num_channels", 3))
+        return self._origin(config)
+
+    @classmethod
+    def likely_origins(cls, model: Any) -> Iterator[Origin]:
+        """Its processor is taken only if that is already on this machine."""
+        (config := copy.deepcopy(model.config)).architectures = [type(model).__name__]
+        yield cls(model.name_or_path or type(model).__name__)._origin(config, local_files_only=True)
+
+    def _origin(self, config: Any, **fetching: bool) -> Origin:
+        with _quiet():
+            processor, preprocessing = self._processing(getattr(config, "num_channels", 3), fetching)
         names = [str(config.id2label[index]) for index in sorted(config.id2label)]
         settings = self._inert(json.loads(config.to_json_string(use_diff=False)))
         for key in ("id2label", "label2id"):  # the origin keeps the names
             settings.pop(key, None)
-        options = {"classes": len(names), "config": settings}
+        options = {"classes": len(names), "config": settings} | (
+            {"processor": processor} if processor else {}
+        )
         return Origin(self.spec, options, preprocessing, None if names[0] == "LABEL_0" else names)
 
     def architecture(self, options: dict[str, Any]) -> nn.Module:
@@ -106,17 +119,22 @@ class HuggingFace(Family):
             if not (_REACHES_OUT.search(key) or (isinstance(value, str) and is_location(value)))
         }
 
-    def _preprocessing(self, channels: int) -> Preprocessing | None:
+    def _processing(self, channels: int, fetching: dict[str, Any]) -> tuple[Any, Preprocessing | None]:
+        """The processor's settings, and ours."""
+        settings = None
         try:
-            processor = transformers.AutoImageProcessor.from_pretrained(self.name, trust_remote_code=False)
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                self.name, trust_remote_code=False, **fetching
+            )
+            settings = self._inert(json.loads(processor.to_json_string()))
 
             def transform(image: Image.Image) -> torch.Tensor:
                 return processor(image, return_tensors="pt")["pixel_values"][0]
 
             blank = measured(transform, channels)
-            return first_matching(_geometries(json.loads(processor.to_json_string()), blank), transform)
+            return settings, first_matching(_geometries(settings, blank), transform)
         except OSError, ValueError, KeyError, RuntimeError:  # there is none, or it takes no such image
-            return None
+            return settings, None
 
 
 def _geometries(settings: dict[str, Any], base: Preprocessing) -> Iterator[Preprocessing]:

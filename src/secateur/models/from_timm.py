@@ -1,5 +1,6 @@
 """`timm:NAME`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import timm
@@ -8,6 +9,7 @@ from torch import nn
 
 from secateur.data.images import Preprocessing
 from secateur.errors import SecateurError
+from secateur.models.factory import input_channels
 from secateur.models.family import Family
 from secateur.models.origin import Origin
 from secateur.models.transforms import first_matching
@@ -40,6 +42,13 @@ class Timm(Family):
         names = list(ImageNetInfo(subset).label_descriptions()) if subset else None
         options = {"classes": config.num_classes, "channels": config.input_size[0]}
         return Origin(self.spec, options, first_matching([preprocessing], transform), names)
+
+    @classmethod
+    def likely_origins(cls, model: Any) -> Iterator[Origin]:
+        name = ".".join(filter(None, map(model.pretrained_cfg.get, ("architecture", "tag"))))
+        # A head that was replaced by hand leaves `num_classes` as it was.
+        classes = getattr(model.get_classifier(), "out_features", model.num_classes)
+        yield cls(name).origin(None).with_options({"classes": classes, "channels": input_channels(model)})
 
     def architecture(self, options: dict[str, Any]) -> nn.Module:
         return timm.create_model(

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -12,8 +13,9 @@ from secateur.data.images import Preprocessing
 from secateur.models.family import Family
 from secateur.models.origin import Origin
 from secateur.models.transforms import first_matching
-from secateur.models.weights import Weights
+from secateur.models.weights import Weights, differences
 
+_MOST_TRIED = 3
 _INCEPTIONS = ("googlenet", "inception_v3")
 # torchvision gives these an epsilon of zero when it loads their COCO weights.
 _ZERO_EPSILON = tuple(
@@ -44,6 +46,16 @@ class Torchvision(Family):
             if self._is_detector:
                 options["frozen_norm"] = not any(key.endswith("num_batches_tracked") for key in weights)
         return Origin(self.spec, options, self._preprocessing(), names and list(names))
+
+    @classmethod
+    def likely_origins(cls, model: Any) -> Iterator[Origin]:
+        """Those of its class's module that are nearest in size, with its own number of classes."""
+        module, count = type(model).__module__, sum(x.numel() for x in model.parameters())
+        own = [cls(x) for x in models.list_models() if models.get_model_builder(x).__module__ == module]
+        for family in sorted(own, key=lambda x: abs(x._release.meta["num_params"] - count))[:_MOST_TRIED]:
+            origin = family.origin(weights := model.state_dict())
+            changes = differences(family.architecture(origin.options), weights, origin.options)
+            yield origin.with_options(changes)
 
     def architecture(self, options: dict[str, Any]) -> nn.Module:
         """torchvision's builders vary the network when they load weights. This makes the same choices."""

@@ -1,22 +1,27 @@
 """Build a model from its spec: the steps that are the same for every family."""
 
 import importlib.util
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+import torch
 from torch import nn
 
+from secateur.data import Batch, tensors_in
 from secateur.errors import SecateurError, first_line
-from secateur.graph import set_mode, with_weights_of
+from secateur.graph import Placement, named_tensors, set_mode, try_out, with_weights_of
 from secateur.models.factory import call_factory, is_factory, resize_output, saved_classes
 from secateur.models.family import Family
 from secateur.models.origin import Origin
-from secateur.models.weights import Weights, aligned, fill, read_weights
+from secateur.models.weights import Weights, aligned, differences, fill, read_weights
+from secateur.randomness import generators_restored
 
+YOLO = "yolo:"
 # Imported on demand: each library takes seconds to load.
 _FAMILIES = {
     "timm": ("from_timm", "Timm"),
@@ -49,12 +54,16 @@ def build(
             if "width" in asked:
                 raise SecateurError(f"{spec}: a factory's width cannot be set")
             return set_mode(_from_factory(spec, saved, str(weights), classes), training=False), Origin(spec)
+        if spec.startswith(YOLO):
+            if weights or classes or asked.keys() - {"channels"} or not pretrained:
+                raise SecateurError(f"{spec}: is taken as it is; Ultralytics' own `train` can change it")
+            return _from_pickle(spec)
         family = _family(spec)
         if "channels" not in family.options and channels == 3:
             del asked["channels"]
         _require_options(family, asked)
         if saved is None and not pretrained:
-            origin = _with_options(family.origin(None), asked | ({"classes": classes} if classes else {}))
+            origin = family.origin(None).with_options(asked | ({"classes": classes} if classes else {}))
             return set_mode(family.architecture(origin.options), training=False), replace(
                 origin, class_names=None
             )
@@ -62,10 +71,10 @@ def build(
             with _explained(f"{spec}: cannot fetch the published weights"):
                 saved = family.published(channels)
         model, origin = _trained(
-            family, _with_options(family.origin(saved), asked), saved, str(weights or spec)
+            family, family.origin(saved).with_options(asked), saved, str(weights or spec)
         )
         if classes not in (None, origin.options.get("classes")):
-            origin = _with_options(origin, {"classes": classes})
+            origin = origin.with_options({"classes": classes})
             model = with_weights_of(model, family.architecture(origin.options))
         return set_mode(model, training=False), origin
 
@@ -76,22 +85,67 @@ def rebuild(origin: Origin) -> nn.Module:
         raise SecateurError(
             f"{origin.spec}: code that a saved folder names is never run; pass the model explicitly"
         )
+    if origin.spec.startswith(YOLO):
+        raise SecateurError(f"{origin.spec}: a pickle is run only if you name it, as in yolo:FOLDER/model.pt")
     with _explained(f"{origin.spec}: cannot build the model"):
         family = _family(origin.spec)
         _require_options(family, origin.options)
         return set_mode(family.architecture(origin.options), training=False)
 
 
+def recognised(model: nn.Module, example: Batch) -> Origin | None:
+    """For a library's model that the user has built: an origin whose rebuild is seen to be the same."""
+    library = type(model).__module__.partition(".")[0].replace("transformers", "hf")
+    with suppress(Exception), generators_restored():  # any failure leaves it a class of the user's own
+        origins = _family_class(library).likely_origins(model) if library in _FAMILIES else ()
+        for origin in origins:
+            twin = rebuild(origin).to(Placement.of(model).device)
+            if _shapes(twin) == _shapes(model):
+                ours, theirs = (
+                    try_out(x, example.copy(), "data") for x in (with_weights_of(model, twin), model)
+                )
+                if all(
+                    map(partial(torch.allclose, atol=1e-5), tensors_in(ours), tensors_in(theirs), strict=True)
+                ):
+                    return _for_inputs(origin, example)
+    return None
+
+
+def _shapes(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in named_tensors(model).items()}
+
+
+def _for_inputs(origin: Origin, example: Batch) -> Origin:
+    """Inputs of another size were not made by the published preprocessing."""
+    fits = origin.preprocessing and origin.preprocessing.size == example.inputs[0].shape[-2:]
+    return origin if fits else replace(origin, preprocessing=None)
+
+
+def _from_pickle(spec: str) -> tuple[nn.Module, Origin]:
+    if importlib.util.find_spec("ultralytics") is None:
+        raise SecateurError(f"{spec}: needs Ultralytics; pip install 'secateur[ultralytics]'")
+    for name, value in (("YOLO_OFFLINE", "true"), ("YOLO_AUTOINSTALL", "false")):
+        os.environ.setdefault(name, value)
+    from secateur.models.from_ultralytics import Ultralytics, opened
+
+    return (model := opened(spec.removeprefix(YOLO))), Ultralytics(model).origin()
+
+
 def _family(spec: str) -> Family:
     prefix, _, name = spec.partition(":")
     if prefix not in _FAMILIES or not name:
         raise SecateurError(
-            f"{spec}: a model is timm:NAME, torchvision:NAME, hf:REPO, cifar:NAME or file.py:factory"
+            f"{spec}: a model is timm:NAME, torchvision:NAME, hf:REPO, cifar:NAME, yolo:FILE.pt "
+            "or file.py:factory"
         )
     if prefix == "hf" and importlib.util.find_spec("transformers") is None:
         raise SecateurError(f"{spec}: needs Transformers; pip install 'secateur[hf]'")
+    return _family_class(prefix)(name)
+
+
+def _family_class(prefix: str) -> type[Family]:
     module, family = _FAMILIES[prefix]
-    return getattr(importlib.import_module(f"secateur.models.{module}"), family)(name)
+    return getattr(importlib.import_module(f"secateur.models.{module}"), family)
 
 
 def _require_options(family: Family, options: dict[str, Any]) -> None:
@@ -114,39 +168,11 @@ def _trained(family: Family, origin: Origin, saved: Weights, source: str) -> tup
     model = family.architecture(origin.options)
     if not model.state_dict().keys() <= aligned(saved, model).keys():
         saved = family.adopt(saved, origin.options)
-    if changes := _differences(model, aligned(saved, model), origin.options):
-        origin = replace(_with_options(origin, changes), class_names=None)  # it was trained on other data
+    if changes := differences(model, aligned(saved, model), origin.options):
+        origin = replace(origin.with_options(changes), class_names=None)  # it was trained on other data
         model = family.architecture(origin.options)
     fill(model, saved, source)
     return model, origin
-
-
-def _differences(model: nn.Module, saved: Weights, options: dict[str, Any]) -> dict[str, int]:
-    """The classes and input channels that `saved` was trained with, where they are not the model's."""
-    changes, classes = {}, options.get("classes")
-    for key, tensor in model.state_dict().items():
-        ours, theirs = tensor.shape, saved.get(key, tensor).shape
-        if ours == theirs or len(ours) != len(theirs):
-            continue
-        if len(ours) == 4 and (ours[1], theirs[1]) == (options.get("channels"), 1):
-            changes["channels"] = 1
-        # A detector has several outputs for each class.
-        elif classes and len(ours) > 1 and ours[1:] == theirs[1:] and ours[0] % classes == 0:
-            changes["classes"] = max(1, theirs[0] * classes // ours[0])
-    return changes
-
-
-def _with_options(origin: Origin, changes: dict[str, Any]) -> Origin:
-    """Change options, and keep the class names and the preprocessing true to them."""
-    options, names, preprocessing = origin.options | changes, origin.class_names, origin.preprocessing
-    if names and len(names) != options["classes"]:
-        names = None
-    if preprocessing and preprocessing.channels != (
-        channels := options.get("channels", preprocessing.channels)
-    ):
-        mean, std = ((fmean(values),) * channels for values in (preprocessing.mean, preprocessing.std))
-        preprocessing = replace(preprocessing, mean=mean, std=std)
-    return Origin(origin.spec, options, preprocessing, names)
 
 
 @contextmanager

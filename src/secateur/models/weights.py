@@ -150,3 +150,18 @@ def _state_dict(saved: Any, path: Path) -> Weights | None:
 
 def _under(prefix: str, weights: Weights) -> Weights:
     return {key.removeprefix(prefix): tensor for key, tensor in weights.items() if key.startswith(prefix)}
+
+
+def differences(model: nn.Module, saved: Weights, options: dict[str, Any]) -> dict[str, int]:
+    """The classes and input channels that `saved` was trained with, where they are not the model's."""
+    changes, classes = {}, options.get("classes")
+    for key, tensor in model.state_dict().items():
+        ours, theirs = tensor.shape, saved.get(key, tensor).shape
+        if ours == theirs or len(ours) != len(theirs):
+            continue
+        if len(ours) == 4 and (ours[1], theirs[1]) == (options.get("channels"), 1):
+            changes["channels"] = 1
+        # A detector has several outputs for each class.
+        elif classes and len(ours) > 1 and ours[1:] == theirs[1:] and ours[0] % classes == 0:
+            changes["classes"] = max(1, theirs[0] * classes // ours[0])
+    return changes

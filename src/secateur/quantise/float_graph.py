@@ -2,6 +2,7 @@
 
 import tempfile
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,8 @@ _PACKED_CHANNELS = 4
 
 
 class FloatGraph:
-    def __init__(self, file: bytes, *, packs_images: bool) -> None:
+    def __init__(self, file: bytes, sizes: Mapping[str, Sequence[int]], *, packs_images: bool) -> None:
+        """`sizes` has each input's, as it was timed. Packing an image then needs even sides."""
         self.model = onnx.shape_inference.infer_shapes(_folded(file))
         graph = self.model.graph
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
@@ -27,6 +29,7 @@ class FloatGraph:
             if kind.elem_type == TensorProto.FLOAT and name not in self.constants
         }
         """Of each float activation. A size that varies is 0."""
+        self.shapes |= {name: list(size) for name, size in sizes.items() if name in self.shapes}
         self.rearranged: dict[str, str] = {}
         """For each tensor that a rewrite has added, the one whose values it has."""
         self.nodes = [new for node in graph.node for new in self._pooled(node)]

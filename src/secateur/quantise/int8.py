@@ -65,7 +65,10 @@ def uncalibrated(float32: Executable, runtime: Runtime) -> bytes:
 
 def _float_graph(float32: Executable, runtime: Runtime) -> FloatGraph:
     assert float32.file is not None
-    return FloatGraph(float32.file, packs_images=runtime.name == "onnxruntime" and runtime.measure is None)
+    sizes = dict(zip(float32.flat.input_names(), (x.shape for x in float32.flat.example.inputs), strict=True))
+    return FloatGraph(
+        float32.file, sizes, packs_images=runtime.name == "onnxruntime" and runtime.measure is None
+    )
 
 
 def saturates() -> bool:

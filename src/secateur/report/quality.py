@@ -10,8 +10,6 @@ from secateur.tasks import Showing, Task
 
 log = logging.getLogger(__name__)
 
-_TRIED = 256
-
 
 class Evaluator:
     """Tries the original at once, so that a mistake in `test` or `evaluate` shows before the long work."""
@@ -22,9 +20,9 @@ class Evaluator:
         self._score = None if task.user_metric is None else task.score(original, None)
         if self._showing.trusts_labels and splits.test and splits.test.labelled and self._score is None:
             if task.metric is None:
-                log.warning("accuracy needs class scores and integer labels; pass `evaluate` for a score")
+                log.warning("the task is not known, so the labels go unused; pass `task` or `evaluate`")
             else:
-                task.evaluate([original], splits.test.shuffled(0)[:_TRIED])
+                task.evaluate([original], splits.test.shuffled(0)[: task.most_scored // 4])
 
     def __call__(self, *models: nn.Module) -> list[dict[str, Any]]:
         task, splits = self._task, self._splits

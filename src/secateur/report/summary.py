@@ -64,7 +64,12 @@ def step(name: str, executable: Executable, latency: Latency, scores: dict[str, 
 
 def _export(executable: Executable) -> dict[str, Any]:
     size = executable.file and len(executable.file)
-    return {"precision": executable.precision, "fault": executable.fault, "bytes": size}
+    return {
+        "precision": executable.precision,
+        "fault": executable.fault,
+        "bytes": size,
+        "any_size": executable.form.any_size,
+    }
 
 
 def model_name(model: nn.Module) -> str:

@@ -22,14 +22,14 @@ _COSTS = (
 
 def title(report: Report) -> str:
     budget = report["budget"]
-    amount = budget["amount"]
+    amount, unit = budget["amount"], budget.get("unit", "points")
     kept = f"{100 * amount:g}% of its" if budget["is_share"] else count(amount)
     goal = {
         "keep_macs": f"{kept} MACs",
         "keep_params": f"{kept} parameters",
         "keep_channels": f"{kept} prunable channels",
         "speedup": f"run {amount:g}× as fast",
-        "max_drop": f"lose at most {amount:g} point{'s' * (amount != 1)}",
+        "max_drop": f"lose at most {amount:g} {unit.removesuffix('s' * (amount == 1))}",
     }[budget["kind"]]
     return f"{report['model']}, pruned by {report['method']['name']} to {goal}"
 
@@ -94,9 +94,11 @@ def _scoring(quality: Report) -> str:
     note = f"Scored on {quality['samples']:,} {SOURCES[quality['source']]}"
     if quality["left_out"]:
         note += f", leaving out {quality['left_out']:,} that repeat others or that the pruning has seen"
-    note += ", with 95% intervals." if "agreement" in quality else "."
+    note += ", with 95% intervals." if quality.keys() & {"agreement", "fidelity"} else "."
+    if quality.get("output_error") and "agreement" not in quality:
+        note += " A relative change is no measure of quality; for one, give `task` or `evaluate`."
     fault = quality.get("label_fault")
-    return f"{note} There is no accuracy, because {fault}." if fault else note
+    return f"{note} The labels are not used, because {fault}." if fault else note
 
 
 def _promise(budget: Report) -> list[str]:
@@ -104,7 +106,7 @@ def _promise(budget: Report) -> list[str]:
         return []
     return [
         f"On the {budget['validation_samples']:,} validation samples that chose its size, it loses "
-        f"{budget['drop']:.2f} points, or {budget['drop_bound']:.2f} with the margin for luck."
+        f"{budget['drop']:.2f} {budget['unit']}, or {budget['drop_bound']:.2f} with the margin for luck."
     ]
 
 
@@ -116,15 +118,17 @@ def _quality(report: Report) -> list[list[str]]:
         rows.append(["Accuracy", before, after, gain])
     for score in filter(None, (quality.get("metric"), report.get("score"))):
         before, after = score["before"], score["after"]
-        rows.append(
-            [score.get("name", "Your score"), f"{before:.4g}", f"{after:.4g}", f"{after - before:+.3g}"]
-        )
+        gain = f"{after - before:+.3g}"
+        if "change_error" in score:
+            gain = f"{after - before:+.2f} ±{Z_95 * score['change_error']:.2f} {score['unit']}"
+        rows.append([score.get("name", "Your score"), f"{before:.4g}", f"{after:.4g}", gain])
     if not accuracy and (agreement := quality.get("agreement")):
         rows.append(["Agreement with the original", "", percent(agreement["after"], quality["samples"]), ""])
-    if error := quality.get("output_error"):
-        rows.append(
-            ["Relative output error", "", f"{rounded(error['after'])}%", f"{error['samples']:,} samples"]
-        )
+    if "metric" not in quality and (fidelity := quality.get("fidelity")):
+        after = f"{fidelity['after']:.2f} ±{Z_95 * fidelity['after_error']:.2f}"
+        rows.append([f"{fidelity['name']} against the original", "", after, ""])
+    for name, error in (quality.get("output_error") or {}).get("outputs", {}).items():
+        rows.append([f"Relative change in {name}", "", f"{rounded(error)}%", ""])
     return rows
 
 

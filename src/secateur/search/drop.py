@@ -1,7 +1,6 @@
 """The budget `max_drop`: the fewest MACs that lose at most so many points."""
 
 import logging
-import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -16,7 +15,7 @@ from secateur.methods.base import Notes
 from secateur.progress import track
 from secateur.search.base import Choice, Finished, Search
 from secateur.search.size import size_target
-from secateur.tasks import Evaluation
+from secateur.tasks import Evaluation, Task
 from secateur.transforms import Resize
 
 log = logging.getLogger(__name__)
@@ -27,13 +26,12 @@ _ROUNDING = 1e-9
 _MARGIN = 1.645
 
 
-def samples_to_resolve(budget: Budget, method: Method) -> int:
-    """The rule of three: with fewer, a model that loses that much may well lose nothing on them."""
+def samples_to_resolve(budget: Budget, method: Method, task: Task) -> int:
     if not budget.amount:
         raise SecateurError(
             "no validation data can show that nothing at all is lost; max_drop must be above 0"
         )
-    return math.ceil(300 / budget.amount) * _parts(method)
+    return task.samples_to_resolve(budget.amount) * _parts(method)
 
 
 def _parts(method: Method) -> int:
@@ -87,7 +85,7 @@ class DropSearch(Search):
             best, verdict = best or attempt(best_turn), trials[best_turn]
         notes = {key: verdict[key] for key in ("drop", "drop_error", "drop_bound")}
         notes |= {"baseline": self._baseline, "validation_samples": self._before and len(self._before)}
-        return Choice(best, notes | {"trials": trials})
+        return Choice(best, notes | {"unit": job.task.unit, "trials": trials})
 
     def _unpruned(self) -> tuple[Finished, Notes]:
         if (executable := self.builder.uncut).precision != "float32":
@@ -115,7 +113,8 @@ class DropSearch(Search):
 
     def _original(self, val: Samples) -> Evaluation:
         (found,) = self.job.task.evaluate([self.job.model], val)
-        least, have = samples_to_resolve(self.budget, self.method), len(found) * _parts(self.method)
+        least = samples_to_resolve(self.budget, self.method, self.job.task)
+        have = len(found) * _parts(self.method)
         if have < least:
             raise SecateurError(
                 f"{self.budget} needs {least:,} labelled validation samples, all different and none "

@@ -12,7 +12,7 @@ from secateur.checksum import read_checked, sealed
 from secateur.distributed import rank
 from secateur.errors import SecateurError
 from secateur.graph import named_tensors, plain_copy, set_mode
-from secateur.models import rebuild
+from secateur.models import host_of, rebuild
 from secateur.storage.atomic import finished, write_folder
 from secateur.storage.lineage import Lineage, lineage_of, set_lineage
 
@@ -32,10 +32,12 @@ def save(
     """Write the weights, the plan and the files in `extras`, all or none. Only rank 0 writes."""
     if rank() != 0:
         return
-    plan = json.dumps(lineage_of(model).to_json(), separators=(",", ":")) + "\n"
+    lineage, model = lineage_of(model), (host := host_of(model)).network
+    extras = {**(extras or {}), **host.files(), **(lineage.origin.files() if lineage.origin else {})}
+    plan = json.dumps(lineage.to_json(), separators=(",", ":")) + "\n"
     _require_small(Path(folder, PLAN), len(plan))
     _require_numbers(named_tensors(model), f"cannot save {folder}")
-    write_folder(folder, {**(extras or {}), WEIGHTS: weights_file(model), PLAN: plan}, force)
+    write_folder(folder, {**extras, WEIGHTS: weights_file(model), PLAN: plan}, force)
 
 
 def weights_file(model: nn.Module) -> bytes:
@@ -51,8 +53,8 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
 
     `model` is a full-size instance, for an architecture that Secateur cannot build. It is left as it was.
     """
-    lineage = read_lineage(folder)
-    result = _full_size(folder, lineage, model)
+    lineage, host = read_lineage(folder), host_of(model)
+    result = _full_size(folder, lineage, host.network)
     try:
         for plan in lineage.plans:
             result = plan.apply(result, share_uncut=True)
@@ -60,7 +62,7 @@ def load(folder: str | Path, model: nn.Module | None = None) -> nn.Module:
         raise SecateurError(f"{folder}: {error}") from error
     _fill(result, finished(folder) / WEIGHTS)
     set_lineage(result, lineage)
-    return set_mode(result, training=False)
+    return host.around(set_mode(result, training=False), lineage.resize.size)
 
 
 def read_lineage(folder: str | Path) -> Lineage:

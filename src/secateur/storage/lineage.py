@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from secateur.graph.plain import unwrapped
-from secateur.models import Origin
+from secateur.models import Origin, host_of
 from secateur.transforms import Plan, Resize
 from secateur.transforms.base import require, require_fields
 
@@ -48,8 +48,8 @@ class Lineage:
 
 def lineage_of(model: nn.Module) -> Lineage:
     """The model's history, which is empty if Secateur has not met it."""
-    plan = vars(unwrapped(model)).get(_ATTRIBUTE)
-    return Lineage() if plan is None else Lineage.from_json(plan)
+    plan = vars(unwrapped((host := host_of(model)).network)).get(_ATTRIBUTE)
+    return Lineage(host.origin()) if plan is None else Lineage.from_json(plan)
 
 
 def set_lineage(model: nn.Module, lineage: Lineage) -> None:

@@ -1,7 +1,9 @@
 """How far a pruned model's outputs are from the original's."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -10,19 +12,29 @@ from torch import nn
 
 from secateur import distributed
 from secateur.data import Batch, Samples, tensors_in
-from secateur.graph import Placement, Program, Run, Tape, evaluating
+from secateur.graph import Placement, evaluating
 from secateur.graph.record import record
 from secateur.precision import without_tf32
 from secateur.progress import track
+from secateur.wording import numbered
 
 MOST_COMPARED = 32
 
 
+def floats_in(output: Any) -> list[torch.Tensor]:
+    distinct = {id(x): x for x in tensors_in(output)}
+    return [x for x in distinct.values() if x.is_floating_point() and x.numel()]
+
+
+def signs_like(values: torch.Tensor, noise: torch.Generator) -> torch.Tensor:
+    return torch.empty_like(values).bernoulli_(generator=noise).mul_(2).sub_(1)
+
+
 def paired(output: Any, wanted: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Float outputs of equal shape, in order. That passes over auxiliary heads and narrowed features."""
-    unpaired = [x for x in tensors_in(output) if x.is_floating_point() and x.numel()]
+    unpaired = floats_in(output)
     pairs = []
-    for target in filter(torch.is_floating_point, tensors_in(wanted)):
+    for target in floats_in(wanted):
         if (place := next((i for i, x in enumerate(unpaired) if x.shape == target.shape), None)) is not None:
             pairs.append((unpaired.pop(place), target))
     return pairs
@@ -38,40 +50,47 @@ def _mean_square(values: torch.Tensor) -> torch.Tensor:
     return (values * values).sum().float() / values.numel()
 
 
-def output_error(original: nn.Module, model: nn.Module, samples: Samples) -> dict[str, float] | None:
-    """The norm of the outputs' change over their norm, in percent, averaged over the output tensors."""
-    errors, count = [], 0
-    placement = Placement.of(original)
+def output_errors(
+    original: nn.Module, models: Sequence[nn.Module], samples: Samples
+) -> list[dict[str, Any] | None]:
+    """For each model, the norm of each output's change over its norm, in percent, and their mean."""
+    found, count, placement = list[tuple[int, str, float]](), 0, Placement.of(original)
     is_dynamic = record(original, placement(samples.example())).dynamic
-    with evaluating(original), evaluating(model), without_tf32():
+    with without_tf32():
         for batch in track(samples.batches(2), "Comparing outputs", len(samples.spans(2))):
-            pairs, count = _outputs(original, model, placement(batch), is_dynamic), count + batch.size
-            errors += [
-                float((got - want).norm() / want.norm())
-                for want, got in pairs
-                if want.is_floating_point() and want.shape == got.shape and want.any()
-            ]
-    errors = [error for share in distributed.gathered(errors) for error in share if math.isfinite(error)]
-    count = sum(distributed.gathered(count))
-    return {"after": 100 * fmean(errors), "samples": count} if errors else None
+            wanted, *others = _outputs([original, *models], placement(batch), is_dynamic)
+            names, count = _names(wanted), count + batch.size
+            for place, output in enumerate(others):
+                found += [
+                    (place, name, 100 * float((got - want).norm() / want.norm()))
+                    for name, want, got in zip(names, tensors_in(wanted), tensors_in(output), strict=False)
+                    if want.is_floating_point() and want.shape == got.shape and want.any()
+                ]
+    errors: list[dict[str, list[float]]] = [defaultdict(list) for _ in models]
+    for place, name, error in chain.from_iterable(distributed.gathered(found)):
+        if math.isfinite(error):
+            errors[place][name].append(error)
+    count, means = sum(distributed.gathered(count)), ({k: fmean(v) for k, v in x.items()} for x in errors)
+    return [{"after": fmean(x.values()), "outputs": x, "samples": count} if x else None for x in means]
 
 
-def _outputs(
-    original: nn.Module, model: nn.Module, batch: Batch, is_dynamic: bool
-) -> Iterable[tuple[torch.Tensor, torch.Tensor]]:
-    """A detector is made to pick the original's boxes, so that the two outputs line up."""
-    if not is_dynamic:
-        wanted, got = (tensors_in(batch.map_inputs(torch.clone).run(m)) for m in (original, model))
-    else:
-        script = record(original, batch)
-        wanted, got = _replayed(script, batch), _replayed(record(model, batch, script=script), batch)
-    return zip(wanted, got, strict=False)
+def _names(output: Any) -> list[str]:
+    """Of each tensor. A list with a mapping for each sample has the same names over again."""
+    if isinstance(output, list) and all(isinstance(item, Mapping) for item in output):
+        return [name for item in output for name in _names(item)]
+    if isinstance(output, Mapping):
+        return [name for key, item in output.items() for name in numbered(str(key), len(tensors_in(item)))]
+    return numbered("output", len(tensors_in(output)))
 
 
-def _replayed(tape: Tape, batch: Batch) -> list[torch.Tensor]:
-    if tape.failure:
-        return []
-    with torch.inference_mode():
-        run = Run(Program(tape), batch)
-        run.until(None)
-    return [run[value] for value in tape.outputs]
+def _outputs(models: list[nn.Module], batch: Batch, is_dynamic: bool) -> Iterator[Any]:
+    """A detector is made to pick the first model's boxes, so that the outputs line up."""
+    script = None
+    for model in models:
+        with evaluating(model):
+            if not is_dynamic:
+                yield batch.map_inputs(torch.clone).run(model)
+                continue
+            tape = record(model, batch, script=script)
+            yield None if tape.failure else tape.returned
+            script = script or tape

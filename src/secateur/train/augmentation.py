@@ -24,10 +24,17 @@ class Augmentation:
     """Enlarging blurs an image, and a student would learn to imitate its teacher on blurred ones."""
     distort: bool = False
     """Changes that may falsify a target, for a teacher to answer afresh. They make few images go far."""
+    drop_targets: bool = False
 
     @classmethod
     def choose(
-        cls, samples: Samples, settings: Training, task: Task, *, teacher_suffices: bool
+        cls,
+        samples: Samples,
+        settings: Training,
+        task: Task,
+        *,
+        teacher_suffices: bool,
+        uses_targets: bool = False,
     ) -> Augmentation:
         """As much as is safe. `teacher_suffices` says that the loss can do without the targets."""
         example = samples.example()
@@ -35,9 +42,10 @@ class Augmentation:
             return cls()
         flip = example.inputs[0].shape[1] == 3 if settings.flip is None else settings.flip
         if teacher_suffices and task.has_few(samples):
-            return cls(flip=flip, distort=True)
+            return cls(crop=not task.distorts, flip=flip, distort=task.distorts, drop_targets=True)
         has_own_transforms = not isinstance(samples.dataset, ImageDataset | TensorDataset | None)
-        crop = not has_own_transforms and (teacher_suffices or task.is_invariant(example.target))
+        is_free = task.is_invariant(example.target) or (teacher_suffices and not uses_targets)
+        crop = is_free and not has_own_transforms
         is_large = max(example.inputs[0].shape[2:]) > _SMALL_SIDE
         return cls(crop, crop and flip, zoom=crop and is_large and not teacher_suffices)
 
@@ -45,8 +53,8 @@ class Augmentation:
         if self.crop:
             batch = batch.map_inputs(lambda images: crop_and_flip(images, self.flip, self.zoom))
         if self.distort:
-            batch = Batch(batch.args, batch.kwargs).map_inputs(lambda images: distorted(images, self.flip))
-        return batch
+            batch = batch.map_inputs(lambda images: distorted(images, self.flip))
+        return Batch(batch.args, batch.kwargs) if self.drop_targets else batch
 
 
 def _is_images(batch: Batch) -> bool:

@@ -38,18 +38,19 @@ class Distillation:
         self.model = set_mode(copy_of(teacher.model).to(placement.device, placement.dtype), training=False)
         with evaluating(self.model):
             output = example.run(self.model)
-        if isinstance(output, list) and any(isinstance(item, Mapping) for item in output):
-            raise SecateurError("cannot distil a model that returns a list of detections for each image")
-        maps = {} if scores_in(output) is None else teacher.maps  # a dense output says enough by itself
+        is_listed = isinstance(output, list) and any(isinstance(item, Mapping) for item in output)
+        if is_listed and not task.takes_targets:
+            raise SecateurError("cannot distil a model that gives a list of results and takes no `targets`")
+        maps = teacher.maps if task.wants_hints(output) else {}
         self.names = [name for name, _ in student.named_modules() if name in maps]
-        self.maps_suffice = few and teacher.has_linear_head
+        self.maps_suffice = few and teacher.has_linear_head and scores_in(output) is not None
 
     def __call__(self, student: nn.Module, batch: Batch) -> tuple[Any, torch.Tensor]:
         """The student's output, and its loss."""
         with torch.no_grad(), self._tapped(self.model) as whole_maps:
             wanted = batch.run(self.model)
         with self._tapped(student) as maps:
-            output = batch.run(student)
+            output = self.task.call(student, batch, wanted)
         wanted_maps = {name: self.teacher.as_cut(name, x) for name, x in whole_maps.items() if name in maps}
         errors = [
             relative_error(maps[name], x) for name, x in wanted_maps.items() if maps[name].shape == x.shape
@@ -57,7 +58,7 @@ class Distillation:
         if self.maps_suffice and any(error.requires_grad for error in errors):
             return output, ERROR_WEIGHT * torch.stack(errors).sum()
         errors[:-1] = [_EARLIER_MAP_WEIGHT * error for error in errors[:-1]]
-        if not errors and not paired(output, wanted):
+        if not (errors or self.task.takes_targets or paired(output, wanted)):
             raise SecateurError("cannot distil: the model and its teacher have no output of the same shape")
         return output, torch.as_tensor(
             ERROR_WEIGHT * sum(errors) + self.task.distillation_loss(output, wanted)

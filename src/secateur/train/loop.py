@@ -53,7 +53,8 @@ def fit(
             schedule = Schedule(samples, settings, seed)
             if not schedule.steps:
                 return History([], converged=False, steps=0, images=0, seconds=0.0)
-            task = task or infer_task(model, {"data": samples.example()})
+            if task is None:
+                (task := infer_task(model, {"data": samples.example()})).adapt(model, samples.example())
             stepper = Stepper(Objective(model, samples, teacher, task, settings), schedule)
             history = _run(model, stepper, schedule, checkpoints, saved)
     finally:

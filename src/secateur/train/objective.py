@@ -33,7 +33,7 @@ class Objective(nn.Module):
             None if teacher is None else Distillation(teacher, task, model, example, self.few_to_distil)
         )
         if self.loss is None and teacher is None:
-            raise SecateurError("training needs a classifier with integer labels, a `loss`, or a teacher")
+            raise SecateurError("training needs a known task with its targets, a `loss`, or a teacher")
 
     @property
     def teacher_suffices(self) -> bool:
@@ -41,7 +41,7 @@ class Objective(nn.Module):
 
     def set_modes(self, keep_statistics: bool) -> None:
         """A student runs the eval-mode code of its teacher: no dropout, and outputs of the same form."""
-        set_mode(self.model, training=not self.teacher_suffices)
+        set_mode(self.model, training=self.task.takes_targets or not self.teacher_suffices)
         for norm in batch_norms(self.model):
             frozen = norm.affine and not norm.weight.requires_grad
             norm.training = not (keep_statistics or frozen)
@@ -50,11 +50,12 @@ class Objective(nn.Module):
         terms = []
         with differentiable_rnns(self.model):
             if self.distillation is None:
-                output = batch.run(self.model)
+                output = self.task.call(self.model, batch)
             else:
                 output, distance = self.distillation(self.model, batch)
                 terms.append(distance)
-        if self.loss is not None and (self.own_loss or batch.target is not None):
+        is_counted = self.distillation is not None and self.task.takes_targets
+        if self.loss is not None and (self.own_loss or (batch.target is not None and not is_counted)):
             terms.append(self.loss(output, batch.target))
         if self.sparsity:
             total = torch.cat(self.scales).abs().sum()  # type: ignore[arg-type]

@@ -35,7 +35,11 @@ class Stepper:
         self.objective: nn.Module = objective
         self._scales = set(objective.scales)
         self.augmentation = Augmentation.choose(
-            samples, settings, task, teacher_suffices=objective.teacher_suffices
+            samples,
+            settings,
+            task,
+            teacher_suffices=objective.teacher_suffices,
+            uses_targets=objective.loss is not None,
         )
         gains = task.user_loss is None and plain.dtype == torch.float32 and plain.has_fast_bfloat16
         self.bfloat16 = gains if settings.mixed_precision is None else settings.mixed_precision

@@ -29,11 +29,14 @@ class Teacher:
         """
         tape, stays = graph.path.tape, graph.survivors(selection)
         uses = Counter(call.module for call in tape.calls)
+        # After a detector has picked its boxes, a row of the student's is not the same box as the teacher's.
+        picking = next((i for i, op in enumerate(tape.ops) if op.decision is not None), len(tape.ops))
         givers = {
             call.output: call.module  # the outermost, since its call ends last
             for call in tape.calls
             if call.output is not None and call.output in tape.maker and uses[call.module] == 1
             if _is_map(tape.values[call.output]) and call.output not in tape.outputs
+            if call.ops.stop <= picking
         }
         values = sorted(givers)
         candidates = [value for value in values[:-1] if len(tape.users.get(value, [])) > 1] + values[-1:]

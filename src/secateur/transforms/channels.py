@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from secateur.graph import Selection
+from secateur.graph.attributes import Attribute, Widths
 from secateur.graph.slicing import Indices, Slices, slice_tensors
 from secateur.transforms.base import Transform, require
 
@@ -15,14 +16,15 @@ _DIMENSIONS = {str(dim) for dim in range(8)}
 
 @dataclass(frozen=True, eq=False)
 class SliceChannels(Transform):
-    fields: ClassVar = {"kept": list, "tensors": dict}
+    fields: ClassVar = {"kept": list, "tensors": dict, "widths": list}
 
     tensors: Slices = field(default_factory=dict)
     selection: Selection = field(default_factory=dict)
     """The same in terms of the graph's groups. It is not saved."""
+    widths: Widths = field(default_factory=dict)
 
     def apply(self, model: nn.Module) -> nn.Module:
-        return slice_tensors(model, self.tensors, share_uncut=True)
+        return slice_tensors(model, self.tensors, self.widths, share_uncut=True)
 
     def to_json(self) -> dict[str, Any]:
         """Many tensors keep the same channels, so each list is stored once and referred to by position."""
@@ -35,7 +37,8 @@ class SliceChannels(Transform):
             name: {str(dim): position(indices) for dim, indices in kept.items()}
             for name, kept in self.tensors.items()
         }
-        return {"kept": [indices for _, indices in table.values()], "tensors": tensors}
+        widths = [[module, list(keys), width] for (module, keys), width in self.widths.items()]
+        return {"kept": [indices for _, indices in table.values()], "tensors": tensors, "widths": widths}
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
@@ -50,7 +53,15 @@ class SliceChannels(Transform):
                 f"{name!r:.80} must map dimensions to positions in kept",
             )
             tensors[name] = {int(dim): table[position] for dim, position in kept.items()}
-        return cls(tensors)
+        require(all(map(_is_width, record["widths"])), "each of widths must be a module, keys and a number")
+        return cls(tensors, widths={Attribute(x, tuple(keys)): width for x, keys, width in record["widths"]})
+
+
+def _is_width(entry: Any) -> bool:
+    match entry:
+        case [str(), list(keys), width]:
+            return type(width) is int and width > 0 and all(type(key) in (str, int) for key in keys)
+    return False
 
 
 def _are_indices(value: Any) -> bool:

@@ -15,7 +15,7 @@ from torch.nn.utils import skip_init
 
 from secateur.data import Batch
 from secateur.errors import SecateurError
-from secateur.graph import Graph, Layer, try_out
+from secateur.graph import Graph, Layer, plain_copy, try_out
 from secateur.graph.record import record
 from secateur.graph.slicing import slice_tensors
 from secateur.transforms.base import Transform, require, those_that_work
@@ -121,7 +121,7 @@ def find_factorable(model: nn.Module, graph: Graph, example: Batch) -> list[Laye
         split, doubled = Factorise({x.name: _LEAST_RANK for x in layers}).apply(model), {x.op for x in layers}
         expected = [op.func for index, op in enumerate(tape.ops) for _ in range(1 + (index in doubled))]
         try:
-            try_out(split, example.copy(), "data")  # a recording turns PyTorch's fast paths off
+            try_out(plain_copy(split), example.copy(), "data")  # a recording turns PyTorch's fast paths off
         except SecateurError, AttributeError:
             return False
         return [op.func for op in record(split, example).ops] == expected

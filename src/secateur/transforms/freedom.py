@@ -32,6 +32,7 @@ class Freedom:
         allow: Collection[str],
         *,
         for_time: bool = False,
+        dense: bool = False,
     ) -> Freedom:
         example = Placement.of(model).move(samples.example())
         factors = find_factorable(model, graph, example) if "factors" in allow else []
@@ -41,5 +42,5 @@ class Freedom:
         return cls(
             find_blocks(model, graph, example) if "blocks" in allow else (),
             factors,
-            find_sizes(model, graph, samples) if "resolution" in allow else {},
+            find_sizes(model, graph, samples, dense) if "resolution" in allow else {},
         )

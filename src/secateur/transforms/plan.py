@@ -30,7 +30,10 @@ class Plan:
 
     @classmethod
     def keeping(cls, graph: Graph, selection: Selection, *others: Transform, **notes: Any) -> Plan:
-        return cls([SliceChannels(graph.slices(selection), selection), *others], notes)
+        return cls(
+            [SliceChannels(graph.slices(selection), selection, graph.stored_widths(selection)), *others],
+            notes,
+        )
 
     def __getitem__[T: Transform](self, kind: type[T]) -> T:
         return next((transform for transform in self.transforms if isinstance(transform, kind)), kind())

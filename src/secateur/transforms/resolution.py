@@ -1,6 +1,6 @@
 """A smaller input. The model stays as it is, and its preprocessing changes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from secateur.data import Batch, Samples
+from secateur.data import Batch, Samples, has_boxes
 from secateur.data.images.preprocessing import MAX_SIDE
 from secateur.graph import Graph, Placement
 from secateur.graph.tracing import path_of
@@ -43,7 +43,13 @@ class Resize(Transform):
         return cls(tuple(size))
 
     def __call__(self, batch: Batch) -> Batch:
-        return batch.map_inputs(self._image)
+        small = batch.map_inputs(self._image)
+        if self.size is None or not has_boxes(batch.target):
+            return small
+        scale = (torch.tensor(self.size) / torch.tensor(batch.inputs[0].shape[2:])).flip(0).tile(2)
+        return replace(
+            small, target=[{**x, "boxes": x["boxes"] * scale.to(x["boxes"].device)} for x in batch.target]
+        )
 
     def install(self, model: nn.Module) -> None:
         """Make a working copy shrink its own input, so that it takes the same data as the original."""
@@ -66,8 +72,8 @@ def input_size(example: Batch) -> Size | None:
     return (first.shape[2], first.shape[3]) if is_image else None
 
 
-def find_sizes(model: nn.Module, graph: Graph, samples: Samples) -> dict[Resize, Graph]:
-    """From the largest down to half of each side: those that give outputs of the same shapes."""
+def find_sizes(model: nn.Module, graph: Graph, samples: Samples, dense: bool = False) -> dict[Resize, Graph]:
+    """From the largest down to half of each side: those whose outputs keep their shapes, if not `dense`."""
     example, tape = Placement.of(model).move(samples.example()), graph.path.tape
     whole, *others = {
         input_size(batch) for batch in samples[:_COMPARED].stream(samples[:_COMPARED].chunks(16))
@@ -79,6 +85,10 @@ def find_sizes(model: nn.Module, graph: Graph, samples: Samples) -> dict[Resize,
         height, width = (round(x * side / min(whole) / step) * step for x in whole)
         path = path_of(model, (resize := Resize((height, width)))(example))
         before, after = ([x.values[value].shape for value in x.outputs] for x in (tape, path.tape))
-        if max(height, width) <= MAX_SIDE and path.tape.outline == tape.outline and before == after:
+        if (
+            max(height, width) <= MAX_SIDE
+            and path.tape.outline == tape.outline
+            and (dense or before == after)
+        ):
             found[resize] = graph.resized(path)
     return found

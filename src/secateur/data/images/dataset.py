@@ -3,11 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from secateur.data.images.annotations import AnnotatedImages, Annotations
 from secateur.data.images.imageset import ImageSet, Indices, Names
 from secateur.data.images.labels import match_labels
 from secateur.data.images.preprocessing import Preprocessing
@@ -15,11 +17,11 @@ from secateur.progress import track
 
 CACHE_BYTES = 256 << 20
 
-Item = torch.Tensor | tuple[torch.Tensor, int]
+Item = torch.Tensor | tuple[torch.Tensor, Any]
 
 
 class ImageDataset(Dataset[Item]):
-    """Gives `(input, label)`, or the input alone if there are no labels.
+    """Gives `(input, target)`, or the input alone if there are no labels.
 
     Labels index the model's `class_names`. `outputs` is its number of classes, for when it has no names.
     Keeping decoded images (`cached`) pays only if they are read more than once.
@@ -40,6 +42,10 @@ class ImageDataset(Dataset[Item]):
         self.labels: torch.Tensor | None = None
         if labelled and images.labels is not None:
             self.labels = torch.tensor(match_labels(images, class_names, outputs))
+        self.annotations: Annotations | None = None
+        if labelled and isinstance(images, AnnotatedImages):
+            self.annotations = images.annotations.for_model(class_names, outputs)
+        self._sizes: dict[int, tuple[int, int]] = {}
         # One block, filled in order of use. An array for each image would fragment the heap.
         shape = (preprocessing.channels, *preprocessing.size)
         room = CACHE_BYTES // math.prod(shape) if cached else 0
@@ -55,6 +61,11 @@ class ImageDataset(Dataset[Item]):
     def __getitems__(self, indices: Sequence[int]) -> Sequence[Item]:
         """A DataLoader fetches a whole batch through this."""
         inputs = self.preprocessing.normalise(self.pixels(indices)).unbind()
+        if self.annotations is not None:
+            targets = (
+                self.annotations.target(x, self._sizes[x], self.preprocessing) for x in map(int, indices)
+            )
+            return list(zip(inputs, targets, strict=True))
         if self.labels is None:
             return list(inputs)
         return list(zip(inputs, self.labels[list(indices)].tolist(), strict=True))
@@ -71,6 +82,8 @@ class ImageDataset(Dataset[Item]):
                 places[index].append(place)
         for index, image in self.images.stream(list(places)):
             batch[places[index]] = pixels = self.preprocessing.pixels(image).numpy()
+            if self.annotations is not None:
+                self._sizes[index] = image.height, image.width
             # The first images stay. Evicting would gain nothing, because every pass reads them all.
             if (slot := len(self._slots)) < len(self._cache):
                 self._cache[slot], self._slots[index] = pixels, slot

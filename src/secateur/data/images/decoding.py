@@ -22,6 +22,15 @@ def decode(encoded: Encoded, name: str) -> Image.Image:
         return grey_or_rgb(image)
 
 
+def decode_mask(path: Path) -> np.ndarray:
+    """Each pixel's number. A palette's colours are only for show."""
+    with _opened(path, str(path)) as image:
+        values = np.atleast_3d(np.array(ImageOps.exif_transpose(image)))
+    if values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
+        raise SecateurError(f"{path}: a mask must hold class numbers, in grey or with a palette, not colours")
+    return values[..., 0].astype(np.int32)
+
+
 def verify(encoded: Encoded, name: str) -> None:
     """Find a damaged file by the cheapest route that its format allows."""
     with _opened(encoded, name) as image:

@@ -20,33 +20,43 @@ IMAGENET_CLASSES = 1000
 def match_labels(images: ImageSet, class_names: Sequence[str] | None, outputs: int | None) -> np.ndarray:
     """The index of the model's output that is right for each image."""
     assert images.labels is not None
+    return match_classes(images.source, images.labels, images.class_names, class_names, outputs, images.name)
+
+
+def match_classes(
+    source: str,
+    labels: np.ndarray,
+    names: list[str] | None,
+    class_names: Sequence[str] | None,
+    outputs: int | None,
+    place: Callable[[int], str],
+) -> np.ndarray:
+    """`labels` index `names`, and `place` says where one of them stands."""
     if outputs is None and class_names is not None:
         outputs = len(class_names)
     if outputs is None:
-        return images.labels
-    if images.class_names is None:
-        if images.labels.max() >= outputs:
-            index = int(images.labels.argmax())
-            label = images.labels[index]
-            raise SecateurError(f"{images.name(index)}: label {label}, but the model has {outputs} classes")
-        return images.labels
-    matches = outputs_named(images.class_names, class_names, outputs)
+        return labels
+    if names is None:
+        if labels.max(initial=0) >= outputs:
+            raise SecateurError(
+                f"{place(int(labels.argmax()))}: label {labels.max()}, but the model has {outputs} classes"
+            )
+        return labels
+    matches = outputs_named(names, class_names, outputs)
     if matches is None:
         if class_names:
-            logger.warning(
-                "%s: no class name is one of the model's, so they are taken in order", images.source
-            )
-        return images.labels
-    for label in np.unique(images.labels):
-        name, found = images.class_names[label], matches[label]
+            logger.warning("%s: no class name is one of the model's, so they are taken in order", source)
+        return labels
+    for label in np.unique(labels):
+        name, found = names[label], matches[label]
         if len(found) > 1:
             raise SecateurError(
-                f"{images.source}: the class '{name}' could be any of the model's classes "
+                f"{source}: the class '{name}' could be any of the model's classes "
                 f"{sorted(found)}; name it by its number"
             )
         if not found:
-            raise SecateurError(f"{images.source}: {_why_unknown(images, name, class_names, outputs)}")
-    return np.array([min(found, default=0) for found in matches], np.int64)[images.labels]
+            raise SecateurError(f"{source}: {_why_unknown(len(names), name, class_names, outputs)}")
+    return np.array([min(found, default=0) for found in matches], np.int64)[labels]
 
 
 def outputs_named(names: list[str], class_names: Sequence[str] | None, outputs: int) -> list[set[int]] | None:
@@ -108,10 +118,10 @@ def _is_imagenet(class_names: Sequence[str]) -> bool:
     return agreeing >= 0.9 * len(class_names)
 
 
-def _why_unknown(images: ImageSet, name: str, class_names: Sequence[str] | None, outputs: int) -> str:
+def _why_unknown(count: int, name: str, class_names: Sequence[str] | None, outputs: int) -> str:
     if not class_names:
         return (
-            f"{len(images.class_names or ())} classes, but the model has {outputs} outputs "
+            f"{count} classes, but the model has {outputs} outputs "
             f"and no class names, so '{name}' has no place; name each class by its number"
         )
     close = difflib.get_close_matches(name, class_names, n=1)

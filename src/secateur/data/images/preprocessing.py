@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,15 @@ from secateur.errors import SecateurError
 
 MAX_SIDE = 4096
 _FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
+
+
+class Frame(NamedTuple):
+    """An image's size once resized, and where the model's input starts in that. Padding makes it negative."""
+
+    height: int
+    width: int
+    top: int
+    left: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,10 @@ class Preprocessing:
     """Fit the long side instead of the short one, and fill the rest with the mean."""
     bgr: bool = False
     """Reverse the channels, last of all."""
+    fill: int | None = None
+    """The grey level that `pad` fills with, in place of the mean."""
+    native: bool = False
+    """Crop without resizing, which would change the very faults that a model restores."""
 
     def __post_init__(self) -> None:
         for field in ("size", "mean", "std"):  # JSON and flags give lists
@@ -42,9 +55,10 @@ class Preprocessing:
             ("mean", self.channels in (1, 3) and all(map(math.isfinite, self.mean)), "1 or 3 numbers"),
             ("std", len(self.std) == self.channels, "as long as mean"),
             ("std", all(0 < value < math.inf for value in self.std), "positive"),
+            ("fill", self.fill is None or self.fill in range(256), "from 0 to 255"),
             *(
                 (name, isinstance(getattr(self, name), bool), "true or false")
-                for name in ("squash", "pad", "bgr")
+                for name in ("squash", "pad", "bgr", "native")
             ),
         ]
         for field, holds, wanted in rules:
@@ -56,7 +70,10 @@ class Preprocessing:
         return len(self.mean)
 
     def to_json(self) -> dict[str, Any]:
-        fields = {key: item for key, item in asdict(self).items() if item or key not in ("pad", "bgr")}
+        unset = [
+            key for key in ("pad", "bgr", "fill", "native") if vars(self)[key] is getattr(type(self), key)
+        ]
+        fields = {key: item for key, item in asdict(self).items() if key not in unset}
         return {key: list(item) if isinstance(item, tuple) else item for key, item in fields.items()}
 
     @classmethod
@@ -78,25 +95,35 @@ class Preprocessing:
         inputs = (pixels.float() / 255).sub_(mean[:, None, None]).div_(std[:, None, None])
         return inputs.flip(-3) if self.bgr else inputs
 
+    def denormalise(self, inputs: torch.Tensor) -> torch.Tensor:
+        """Back to a scale of 0 to 255."""
+        mean, std = torch.tensor([self.mean, self.std], device=inputs.device)[:, :, None, None]
+        return 255 * ((inputs.flip(-3) if self.bgr else inputs) * std + mean)
+
+    def frame(self, height: int, width: int) -> Frame:
+        full = self._resized(height, width)
+        return Frame(*full, *map(_margin, full, self.size, strict=True))
+
     def _fit(self, image: Image.Image) -> Image.Image:
         height, width = self.size
         if self.crop == 1 and image.size == (width, height):
             return image
-        full_height, full_width = self._resized(image.height, image.width)
-        top, left = _margin(full_height, height), _margin(full_width, width)
+        full_height, full_width, top, left = self.frame(image.height, image.width)
         resampling = _FILTERS[self.interpolation]
         if full_height * full_width > MAX_PIXELS and self.crop <= 1:  # a sliver: enlarge only what stays
             across, down = image.width / full_width, image.height / full_height
             box = (left * across, top * down, (left + width) * across, (top + height) * down)
             return image.resize((width, height), resampling, box)
         resized = image.resize((full_width, full_height), resampling)
-        fill = tuple(round(255 * value) for value in self.mean) if self.pad else 0
+        fill = tuple(round(255 * x) if self.fill is None else self.fill for x in self.mean) if self.pad else 0
         fitted = Image.new(image.mode, (width, height), fill)
         fitted.paste(resized, (-left, -top))
         return fitted
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
         """The size before cropping, rounded as torchvision and timm round it."""
+        if self.native:
+            return height, width
         # The nudge keeps 224 / (224 / 232) from flooring to 231.
         least_height, least_width = (max(1, math.floor(side / self.crop + 1e-9)) for side in self.size)
         if self.squash:

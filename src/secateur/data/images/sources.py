@@ -1,6 +1,7 @@
 """From a path to its splits: work out which format it is in."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,15 +21,41 @@ _TABLES = (".csv", ".tsv")
 
 def open_splits(path: str | Path) -> dict[str, ImageSet]:
     """The images at `path`, under "train", "val" and "test", or under "all" if they are not split."""
-    path = Path(path)
-    if not path.exists():
-        raise SecateurError(f"{path}: no such file or folder")
-    try:
+    with named_errors(path := Path(path)):
         splits = _open_folder(path) if path.is_dir() else _open_file(path)
-    except OSError as error:
-        raise SecateurError(f"{error.filename or path}: {error.strerror or error}") from error
     _share_class_names(splits.values())
     return splits
+
+
+def for_pruning(splits: dict[str, ImageSet], path: object) -> dict[str, ImageSet]:
+    """Under "data", and "val" and "test" where there are any."""
+    first = next((name for name in ("train", "all", "val") if name in splits), None)
+    if first is None:
+        raise SecateurError(f"{path}: has only a test split, which is kept for the final figure")
+    return {"data": splits[first]} | {x: splits[x] for x in splits if x in ("val", "test") and x != first}
+
+
+def first_split(splits: dict[str, ImageSet], path: object, *wanted: str) -> ImageSet:
+    """The first of these that there is."""
+    for name in wanted:
+        if name in splits:
+            return splits[name]
+    found = "is not split" if "all" in splits else f"has {' and '.join(splits)}"
+    raise SecateurError(f"{path}: has no {wanted[0]} split; it {found}")
+
+
+def require_there(path: Path) -> None:
+    if not path.exists():
+        raise SecateurError(f"{path}: no such file or folder")
+
+
+@contextmanager
+def named_errors(path: Path) -> Iterator[None]:
+    require_there(path)
+    try:
+        yield
+    except OSError as error:
+        raise SecateurError(f"{error.filename or path}: {error.strerror or error}") from error
 
 
 def _open_file(path: Path) -> dict[str, ImageSet]:
@@ -51,10 +78,10 @@ def _open_folder(folder: Path) -> dict[str, ImageSet]:
         return splits
     tables = [path for path in entries(folder) if path.suffix.lower() in _TABLES]
     if parts := [(split, path) for path in tables if (split := split_named(path.stem))]:
-        return {split: _part_of(path, split) for split, path in _one_each(parts).items()}
+        return {split: _part_of(path, split) for split, path in one_each(parts).items()}
     owners: dict[Path, Path] = {}
     if parts := split_folders(unwrapped(folder)):
-        return {split: open_folder(path, owners) for split, path in _one_each(parts).items()}
+        return {split: open_folder(path, owners) for split, path in one_each(parts).items()}
     return {"all": open_folder(folder, owners)}
 
 
@@ -74,7 +101,7 @@ def _open_shards(folder: Path) -> dict[str, ImageSet]:
     }
 
 
-def _one_each(parts: list[tuple[str, Path]]) -> dict[str, Path]:
+def one_each(parts: list[tuple[str, Path]]) -> dict[str, Path]:
     paths: dict[str, Path] = {}
     for split, path in parts:
         if paths.setdefault(split, path) != path:

@@ -175,6 +175,8 @@ def attention(builder: DependencyBuilder, op: Op) -> None:
     width = builder.tie(query[-1], key[-1])
     if op["scale"] is None:
         builder.freeze([width], f"{op} takes its scale from their number")
+        if width is not None:  # whole heads can go instead
+            builder.refute([query[-1], key[-1], value[-1]])
     if op["enable_gqa"]:
         builder.freeze([*query[:-2], *key[:-2], *value[:-2]])
     builder.read(op["query"], -1)
@@ -184,10 +186,42 @@ def attention(builder: DependencyBuilder, op: Op) -> None:
 
 
 def recurrent(builder: DependencyBuilder, op: Op) -> None:
-    """Its widths stay, but a budget must still count it."""
+    """With packed sequences or projections. Its widths stay, but a budget must still count it."""
     matrices = [shape for ref in op["params"] if len(shape := builder.shape(ref.value)) == 2]
     builder.count_macs(prod(builder.shape(op.inputs[0])[:-1]) * sum(map(prod, matrices)), [])
     unknown(builder, op)
+
+
+def recurrence(builder: DependencyBuilder, op: Op) -> None:
+    """A hidden unit has a row in each gate, and a column too."""
+    (rows, columns), (*steps, gates) = builder[op["weight"]], builder[op["gates"]]
+    assert rows is not None
+    builder.freeze(steps)
+    builder.tie(rows, gates, *(builder[op["bias"]] if op["bias"] is not None else ()))
+    hidden = builder.tie(builder.tie_across(rows.reshape(-1, builder.shape(op["weight"])[1]), 1), columns)
+    tape = builder.path.tape
+    for state in (ref.value for ref in op["state"]):
+        builder.freeze(builder[state][:2])
+        is_blank = state in tape.maker and tape.ops[tape.maker[state]].name in ("zeros", "new_zeros")
+        if not (is_blank and op["index"]):  # zeros need only be as many for each layer
+            builder.tie(hidden, builder[state][2])
+    builder.emit([None, None, hidden], [None, hidden], [None, hidden])
+
+
+def feedback(builder: DependencyBuilder, op: Op) -> None:
+    x, rows = op["input"], builder.units(op["weight"], 0)
+    builder.count_macs(prod(builder.shape(x)) * len(rows), [builder[x][-1], rows])
+    _add_layer(builder, x, op["weight"], None, rows, -1)
+    builder.emit(builder[x])
+
+
+def final_states(builder: DependencyBuilder, op: Op) -> None:
+    """All layers and directions have one `hidden_size`. Stacked states have the very same units."""
+    states = [ref.value for ref in op["hidden"]]
+    if any(map(builder.path.tape.is_used, op.outputs[1:])):
+        builder.tie(*(builder[state][-1] for state in states))
+    builder.balance(builder.units(state, -1) for state in states)
+    builder.emit(builder[op["output"]], *[[None, *builder[states[0]]]] * 2)
 
 
 def embedding(builder: DependencyBuilder, op: Op) -> None:

@@ -38,7 +38,9 @@ def reshape(builder: DependencyBuilder, op: Op) -> None:
             builder.hard_coded([units])
         else:
             carrier = carriers[min(guess, len(split) - 1)]
-            result[split[carrier]] = builder.tie_across(units, carrier)
+            result[split[carrier]] = axis = builder.tie_across(units, carrier)
+            if sized and guess + 1 < len(split):
+                builder.carried.append((op, axis))
     return builder.emit(_matched(builder, op, result))
 
 

@@ -1,23 +1,19 @@
 """Where a pruned classifier parts from the original: the classes, and a few of the images."""
 
-import base64
-import io
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from scipy.special import bdtr
 
 from secateur.data import Samples
-from secateur.data.images import ImageDataset
+from secateur.tasks import pictures
 from secateur.tasks.classification.predictions import Predictions
-from secateur.wording import without_folders
 
 _CLASSES = 8
 _SIGNIFICANCE = 0.05
 _IMAGES = 8
-_THUMBNAIL = (128, 128)
+_THUMBNAIL = 128
 
 
 def class_name(names: list[str] | None, index: int) -> str:
@@ -72,19 +68,5 @@ def changed_images(
 
 
 def _pictured(samples: Samples, row: int) -> dict[str, str]:
-    index = int(samples.indices[row])
-    if isinstance(dataset := samples.dataset, ImageDataset):
-        name = without_folders(dataset.images.name(index))
-        return {"name": name, "picture": _thumbnail(dataset.pixels([index])[0])}
-    values = samples.fetch([row]).inputs[0][0].float().cpu()
-    if values.ndim != 3 or len(values) not in (1, 3):
-        return {}
-    stretched = (values - values.min()) / (values.max() - values.min()).clamp(min=1e-12)
-    return {"picture": _thumbnail((255 * stretched).byte())}
-
-
-def _thumbnail(pixels: torch.Tensor) -> str:
-    image, file = Image.fromarray(pixels.expand(3, -1, -1).permute(1, 2, 0).numpy()), io.BytesIO()
-    image.thumbnail(_THUMBNAIL)
-    image.save(file, "WEBP", quality=90)
-    return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
+    name, image = pictures.of_sample(samples, row)
+    return {} if image is None else {"name": name, "picture": pictures.embedded(image, _THUMBNAIL)}

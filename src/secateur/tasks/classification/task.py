@@ -20,7 +20,7 @@ from secateur.tasks.classification.mistakes import changed_images, classes_that_
 from secateur.tasks.classification.predictions import Predictions, predict_together, require_labels
 from secateur.tasks.classification.scoring import AccuracyScorer
 from secateur.tasks.intervals import wilson_interval
-from secateur.tasks.outputs import MOST_COMPARED, output_error, paired, relative_error
+from secateur.tasks.outputs import MOST_COMPARED, output_errors, paired, relative_error
 from secateur.tasks.scoring import Scorer
 
 log = logging.getLogger(__name__)
@@ -35,14 +35,14 @@ _AUXILIARY_WEIGHT = 0.3
 
 
 class Classification(Task):
-    metric = "Accuracy"
+    name, metric = "classification", "Accuracy"
     most_scored = 1000
 
     @classmethod
-    def suits(cls, output: Any, batch_size: int, targets: list[Any]) -> bool:
+    def suits(cls, model: nn.Module, output: Any, example: Batch, targets: list[Any]) -> bool:
         """Any target but a class belongs to a regression, or gives a sample several labels."""
         has_classes = not targets or any(class_labels(target) is not None for target in targets)
-        return (scores := class_scores(output)) is not None and len(scores) == batch_size and has_classes
+        return (scores := class_scores(output)) is not None and len(scores) == example.size and has_classes
 
     def projection(self, output: torch.Tensor, signs: torch.Tensor) -> torch.Tensor:
         """The high scores matter most, and a shift of them all hardly matters: nearly the Fisher metric."""
@@ -101,18 +101,20 @@ class Classification(Task):
             log.warning("the report gives no accuracy, because %s", fault)
             before, shared["label_fault"] = replace(before, labels=None), fault
 
-        def compared(model: nn.Module, after: Predictions) -> dict[str, Any]:
+        def compared(after: Predictions, error: Any) -> dict[str, Any]:
             quality = shared | {"agreement": _share("after", replace(after, labels=before.classes))}
             changed = changed_images(samples, before, after, showing.class_names, showing.thumbnails)
             if before.labels is None:
-                quality["output_error"] = output_error(original, model, samples[:MOST_COMPARED])
-                return {"quality": quality, "changed": changed}
+                return {"quality": quality | {"output_error": error}, "changed": changed}
             change = {"change_error": before.paired_error(after)}
             quality["accuracy"] = _share("before", before) | _share("after", after) | change
             classes = classes_that_lost(before, after, showing.class_names)
             return {"quality": quality, "changed": changed, "classes": classes}
 
-        return list(map(compared, models, others, strict=True))
+        if before.labels is not None:
+            return [compared(after, None) for after in others]
+        errors = output_errors(original, models, samples[:MOST_COMPARED])
+        return list(map(compared, others, errors, strict=True))
 
 
 def _are_scores(output: torch.Tensor) -> bool:
