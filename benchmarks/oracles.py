@@ -93,7 +93,7 @@ def zeroing_error(model, graph, batch, seed=0):
     That holds for the groups that only layers read, so those are the ones cut.
     """
     zeroed, plan = with_unread_channels(model, graph, seed)
-    return _error_of_cut(zeroed, model, graph.slices(plan), graph, batch)
+    return _error_of_cut(zeroed, model, graph.slices(plan), graph, batch, graph.stored_widths(plan))
 
 
 def shuffling_error(model, graph, batch, seed=0):
@@ -137,9 +137,9 @@ def relative_error(expected, actual):
     return float((expected - actual).norm() / (expected.norm() + 1e-30))
 
 
-def _error_of_cut(reference, model, cut, graph, batch):
+def _error_of_cut(reference, model, cut, graph, batch, widths=None):
     expected = _activations(reference, graph, batch)
-    actual = _activations(slice_tensors(model, cut, share_uncut=True), graph, batch)
+    actual = _activations(slice_tensors(model, cut, widths, share_uncut=True), graph, batch)
     errors = []
     for (name, full), (_, part) in zip(expected, actual, strict=True):
         if name:

@@ -100,7 +100,7 @@ def test_an_rnn_is_replayed_for_its_gradient_as_cudnn_needs(monkeypatch):
         return execute(func, arguments)
 
     stem, modes = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 8)), set()
-    model = Reader(stem, nn.LSTM(8, 4, 2, batch_first=True, dropout=0.5), nn.Linear(4, 2))
+    model = Reader(stem, nn.LSTM(8, 6, 2, batch_first=True, dropout=0.5, proj_size=4), nn.Linear(4, 2))
     monkeypatch.setattr("secateur.graph.replay.execute", as_cudnn)
     Auto().score(prepare(model, torch.randn(256, 5, 3), Auto(), device="cpu"))
     assert modes == {(True, 0)}

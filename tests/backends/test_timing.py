@@ -16,7 +16,7 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 
 def built(runtime, model, example):
     flat, backend = Flat(model, example), runtime.backend
-    return Executable(flat, exported(flat, backend, "{}", "ONNX")[0] if backend.runs_files else None)
+    return exported(flat, backend, "{}", "ONNX", None)[0] if backend.runs_files else Executable(flat)
 
 
 class Machine:

@@ -57,7 +57,12 @@ def test_one_file_is_timed_scored_exported_and_saved(model, tmp_path, precision)
     file, scores = (tmp_path / "a.onnx").read_bytes(), OnnxModel(tmp_path / "a.onnx")(images)
     assert file in device.files
     assert file == (tmp_path / "out/model.onnx").read_bytes()
-    assert result.report["export"] == {"precision": precision, "fault": None, "bytes": len(file)}
+    assert result.report["export"] == {
+        "precision": precision,
+        "fault": None,
+        "bytes": len(file),
+        "any_size": True,
+    }
     assert result.report["latency"]["after"]["speedup"] >= 3
     assert result.report["quality"]["accuracy"]["after"] == pytest.approx(
         100 * (scores.argmax(1) == labels).double().mean()

@@ -33,7 +33,6 @@ def count(model):
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ultralytics.data.utils.check_font", lambda *_, **__: None)  # it would download one
     for number, (image, target) in enumerate(squares(24)):
         split = "train" if number < 16 else "val"
         for kind in ("images", "labels"):

@@ -1,10 +1,3 @@
-from torch import nn
-
-from secateur.calibration import Calibration
-from secateur.data import as_samples
-from secateur.graph import trace
-from secateur.quantise import equalised
-
 """INT8 files: their form, their ranges and their rounding."""
 
 from collections import Counter
@@ -16,14 +9,17 @@ import torch
 from jobs import prepare
 from methods.nets import Mixed, block, chain
 from onnxruntime import GraphOptimizationLevel
+from torch import nn
 
 from secateur import Runtime
 from secateur.backends import Executable
 from secateur.backends.onnx_runtime import open_session
-from secateur.calibration import collect_statistics
+from secateur.calibration import Calibration, collect_statistics
+from secateur.data import as_samples
 from secateur.deploy import Builder
+from secateur.graph import trace
 from secateur.methods import Auto
-from secateur.quantise import Quantiser, uncalibrated
+from secateur.quantise import Quantiser, equalised, uncalibrated
 from secateur.quantise.float_graph import FloatGraph
 from secateur.quantise.ranges import Histogram
 from secateur.quantise.rounding import rounded
@@ -95,7 +91,7 @@ def test_onnx_runtime_runs_it_in_integers(tmp_path):
 def test_packing_an_image_changes_nothing(kernel, padding):
     model = nn.Sequential(nn.Conv2d(3, 8, kernel, 2, padding), nn.Conv2d(8, 4, 1))
     plain, _, error = quantised(model, torch.randn(16, 3, 12, 16))
-    graph = FloatGraph(plain.file, packs_images=True)
+    graph = FloatGraph(plain.file, {"input": (2, 3, 12, 16)}, packs_images=True)
     file = graph.serialised(graph.nodes, graph.constants)
     assert operators(file)["SpaceToDepth"] == 1
     assert error(file) < 1e-5

@@ -31,11 +31,11 @@ class OwnDataset(Dataset):
         ((IMAGES[:, :1], LABELS), {}, False, Augmentation(crop=True)),
         ((IMAGES, IMAGES[:, 0].long()), {}, False, Augmentation()),
         ((IMAGES, torch.rand(6, 4)), {}, False, Augmentation()),
-        (IMAGES, {}, True, Augmentation(flip=True, distort=True)),
+        (IMAGES, {}, True, Augmentation(flip=True, distort=True, drop_targets=True)),
         (torch.zeros(10_000, 3, 2, 2), {}, True, Augmentation(crop=True, flip=True)),
         (IMAGES.flatten(2), {}, True, Augmentation()),
         (OwnDataset(), {}, False, Augmentation()),
-        (OwnDataset(), {}, True, Augmentation(flip=True, distort=True)),
+        (OwnDataset(), {}, True, Augmentation(flip=True, distort=True, drop_targets=True)),
     ],
 )
 def test_only_what_is_safe_is_chosen(data, changes, distilling, expected):

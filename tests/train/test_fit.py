@@ -199,7 +199,7 @@ class NeedsTargets(Viewing):
 @pytest.mark.parametrize(
     ("model", "data", "changes", "loss", "message"),
     [
-        (toy.network(), toy.tinted()[0], {}, None, "integer labels, a `loss`, or a teacher"),
+        (toy.network(), toy.tinted()[0], {}, None, "its targets, a `loss`, or a teacher"),
         (toy.network(), (toy.tinted()[0], toy.tinted()[1] + 1), {}, None, "label 3, but the model has 3"),
         (toy.network().requires_grad_(False), toy.tinted(), {}, None, "nothing to train"),
         (Viewing(), toy.tinted(), {"sparsity": 1e-4}, None, "needs batch-norm scales"),

@@ -31,6 +31,10 @@ class BatchReader:
         self._required = [x.name for x in positional if x.default is x.empty]
         self._takes_any_keyword = any(x.kind is x.VAR_KEYWORD for x in parameters)
         self._takes_list = bool(positional) and "list[" in str(positional[0].annotation).lower()
+        # Some of torchvision's detectors have no annotations.
+        self._takes_list |= any(
+            x.__module__.startswith("torchvision.models.detection") for x in type(model).__mro__
+        )
         self._takes_mapping = cache(lambda: len(self._required) == 1 and _looks_up_keys(model))
         self._stem = next((x for x in model.modules() if isinstance(x, _ConvNd | nn.Linear)), None)
 
@@ -99,7 +103,7 @@ class BatchReader:
     def is_one_sample(self, item: Any) -> bool:
         """It has a lone number for its label, or an input with no batch axis for the first layer."""
         item = default_convert(item)
-        if self._is_listed(item):
+        if self._is_listed(item) or _is_boxed(item):
             return True
         if isinstance(item, Mapping):
             label = next((item[key] for key in _LABEL_KEYS if key in item), None)

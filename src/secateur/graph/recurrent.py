@@ -56,8 +56,9 @@ def recurrence(
     return output.flip(time), ends[0][0].clone(), ends[-1][0].clone()
 
 
-@_operator("(Tensor input, Tensor weight, Tensor? bias) -> Tensor")
-def feedback(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+@_operator("(Tensor input, Tensor weight) -> Tensor")
+def feedback(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """It has no bias, because a constant handed on to one would be wrong for the first step's zeros."""
     return input.clone()
 
 
@@ -100,7 +101,7 @@ def in_parts(
             steps, last, cell = run(
                 recurrence, gates, back, back_bias, state, len(hidden), kind, reverse, batch_first
             )
-            outputs.append(run(feedback, steps, back, back_bias))
+            outputs.append(run(feedback, steps, back))
             hidden.append(last)
             cells.append(cell)
         x = run(aten.cat.default, outputs, -1)

@@ -9,7 +9,7 @@ and `forward` cannot be harmed.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice, product
 from typing import NamedTuple
 
@@ -128,17 +128,18 @@ class StoredWidths:
                 for x in (row.values() if type(row) is dict else ())
                 if type(x) is str
             }
-            outputs = (
-                call.output for call in path.tape.calls if call.module in named and call.output is not None
-            )
-            return [axis for value in outputs for axis in path.axes[value] if axis is not None]
+            return _axes(path, (call.output for call in path.tape.calls if call.module in named))
         layers = [layer for layer in path.layers if layer.op in ops]
         if name in _GROUPS:
             return [layer.inputs for layer in layers if layer.depthwise]
+        calls = [call for call in path.tape.calls if call.module == module]
         if _INPUT.search(name):
-            return [layer.inputs for layer in layers]
+            return [
+                *(x.inputs for x in layers),
+                *_axes(path, (call.inputs[0] for call in calls if call.inputs)),
+            ]
         if _OUTPUT.search(name):
-            return [layer.outputs for layer in reversed(layers)]
+            return [*(x.outputs for x in reversed(layers)), *_axes(path, (call.output for call in calls))]
         inner = {
             index
             for call in path.tape.calls
@@ -152,3 +153,7 @@ class StoredWidths:
 
 def _tensors(op: Op) -> list[int]:
     return [*op.outputs, *op.inputs]
+
+
+def _axes(path: ExecutionPath, values: Iterable[int | None]) -> list[Axis]:
+    return [axis for value in values if value is not None for axis in path.axes[value] if axis is not None]

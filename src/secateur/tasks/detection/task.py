@@ -27,7 +27,7 @@ from secateur.tasks.predictive import Model, Predictive, Size, size_of
 
 CONFIDENT = 0.25
 """A detection with this score is shown, and stands in for a label."""
-_SHRINKING_WEIGHT = 0.3
+_MOVED_WEIGHT, _DOUBT_WEIGHT = 0.3, 2.3
 
 
 class Detection(Predictive[Boxes]):
@@ -83,7 +83,14 @@ class Detection(Predictive[Boxes]):
     def shrinking(
         self, output: Any, wanted: Any, small: Batch, whole: Batch, noise: torch.Generator
     ) -> torch.Tensor:
-        return _SHRINKING_WEIGHT * whole.size * self._mismatch(output, wanted, size_of(small), size_of(whole))
+        """Any other view moves boxes about, and does no harm. A loss of confidence follows that of mAP."""
+        seen, given = size_of(small), size_of(whole)
+        now, was = (
+            sum(x.scores.square().sum() for x in self._detections(*own, given))
+            for own in ((output, seen), (wanted, given))
+        )
+        moved = _MOVED_WEIGHT * self._mismatch(output, wanted, seen, given)
+        return whole.size * moved.maximum(_DOUBT_WEIGHT * torch.as_tensor((was - now) / (was + 1)))
 
     def call(self, model: nn.Module, batch: Batch, wanted: Any = None) -> Any:
         """With no labels, the teacher's detections stand in."""
