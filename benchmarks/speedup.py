@@ -57,18 +57,21 @@ ROWS = {
 }
 
 
+def stock_int8(plain, stock, train, **options):
+    """`quantize_static` with min-max ranges, as its manual advises."""
+    feeds = ({"input": x.inputs[0].contiguous().numpy()} for x in train[:STOCK_SAMPLES].batches(1))
+    reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
+    options |= {"activation_type": quantization.QuantType.QUInt8, "reduce_range": saturates()}
+    quantization.quantize_static(plain, stock, reader, per_channel=True, **options)
+    return stock
+
+
 def baselines(data, name, folder):
-    """The float32 file, and the same after `quantize_static` with min-max ranges, as its manual advises."""
     plain, stock = folder / f"{name}.onnx", folder / f"{name}-stock.onnx"
     if not stock.exists():
         model, train, _ = open_case(data, name)
         secateur.export(model, train, plain, force=True)
-        feeds = ({"input": x.inputs[0].contiguous().numpy()} for x in train[:STOCK_SAMPLES].batches(1))
-        reader = type("Reader", (), {"get_next": lambda _: next(feeds, None)})()
-        unsigned = quantization.QuantType.QUInt8
-        quantization.quantize_static(
-            plain, stock, reader, per_channel=True, reduce_range=saturates(), activation_type=unsigned
-        )
+        stock_int8(plain, stock, train)
     return plain, stock
 
 
@@ -93,21 +96,22 @@ def accuracy(data, name, file):
     return float(known.read_text())
 
 
-def milliseconds(files, rounds=60):
+def milliseconds(files, sizes=None, rounds=60):
+    """`sizes` are the inputs' heights and widths. By default they are those of the files' preprocessing."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     sessions = [onnxruntime.InferenceSession(file, options) for file in files]
+    sizes = sizes or [OnnxModel(file).preprocessing.size for file in files]
 
-    def turn(session):
-        (given,) = session.get_inputs()
-        feed = {given.name: np.random.default_rng(0).normal(size=(1, *given.shape[1:])).astype(np.float32)}
+    def turn(session, size):
+        feed = {"input": np.random.default_rng(0).normal(size=(1, 3, *size)).astype(np.float32)}
         session.run(None, feed)
         start = time.perf_counter()
         for _ in range(3):
             session.run(None, feed)
         return 1000 * (time.perf_counter() - start) / 3
 
-    return np.median([[turn(session) for session in sessions] for _ in range(rounds)], axis=0).tolist()
+    return np.median([list(map(turn, sessions, sizes, strict=True)) for _ in range(rounds)], axis=0).tolist()
 
 
 def measured(data, label, folder):

@@ -246,8 +246,9 @@ CASES = {
     "summary of channels": Case(lambda: between(lambda m, x: x - x.logsumexp(1, True)), ""),
     "transform of channels": Case(lambda: between(lambda m, x: fft.fft(x, dim=1).real), ""),
     "lstm": Case(lambda: between(_recurrent, b=nn.LSTM(16, 8, 2, bidirectional=True), c=conv(16, 16)),
-                 " ".join(["a c", *(f"b.{x}" for x in nn.LSTM(1, 1, 2, False, bidirectional=True).state_dict())])),
-    "gru": Case(lambda: between(_recurrent, b=nn.GRU(16, 16), c=conv(16, 16)), "a c b.weight_ih_l0 b.weight_hh_l0"),
+                 "a c " + " ".join(f"b.{x}" for x in nn.LSTM(1, 1, 2, False, False, 0, True).state_dict())),
+    "gru": Case(lambda: between(_recurrent, b=nn.GRU(16, 16), c=conv(16, 16)),
+                "a c b.weight_ih_l0 b.weight_hh_l0"),
     "channel softmax": Case(lambda: through(nn.Softmax(1)), ""),
     "convolution across channels": Case(
         lambda: between(lambda m, x: x * m.b(x.mean((2, 3))[:, None])[:, 0, :, None, None],

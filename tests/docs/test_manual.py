@@ -31,7 +31,7 @@ def follow(tmp_path, monkeypatch, brief_timing):
                 Path(file[1]).write_text(code)
             elif language == "python":
                 exec(compile(code, page, "exec"), variables)
-            else:
+            elif language == "sh":
                 for arguments in re.findall(r"^secateur (.*)", code, re.M):
                     assert main(shlex.split(arguments)) == 0, arguments
         return variables
@@ -63,6 +63,13 @@ def test_the_guide(follow, capsys):
     for name in ("result", "trained", "smallest"):
         assert variables[name].report["quality"]["accuracy"]["after"] > 85
     assert float(re.findall(r"Accuracy +([\d.]+)%", capsys.readouterr().out)[-1]) > 90
+
+
+def test_the_page_for_detectors(follow, capsys):
+    metric = follow("docs/detectors.md")["result"].report["quality"]["metric"]
+    assert metric["after"] > metric["before"] - 5 > 30
+    assert float(re.findall(r"mAP50-95 +([\d.]+) ±", capsys.readouterr().out)[-1]) > metric["before"] - 8
+    assert Path("drawn/300.png").is_file()
 
 
 def test_the_extensions(follow, monkeypatch):

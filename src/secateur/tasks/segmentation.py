@@ -30,7 +30,7 @@ _TINY = 1e-6
 class Segmentation(Predictive[torch.Tensor]):
     """The first map among the outputs has a score for each class, or one for the foreground.
 
-    A target has a class for each pixel. Any other number, such as 255, marks a pixel that does not count.
+    A target has a class for each pixel. 255, or a negative number, marks a pixel that does not count.
     """
 
     name, metric, follows_size = "segmentation", "mIoU", True
@@ -99,7 +99,8 @@ class Segmentation(Predictive[torch.Tensor]):
     def _known(self, masks: torch.Tensor) -> torch.Tensor:
         """With -1 for a pixel that does not count."""
         masks = masks.long()
-        if len(strays := masks[(masks >= self.classes) & (masks != UNLABELLED)]):
+        strays = masks[(masks >= self.classes) & (masks != UNLABELLED)]
+        if len(strays) and not (self.user_metric or self.user_loss):  # those may give it a meaning
             raise SecateurError(f"a mask has the class {int(strays[0])}, but the model has {self.classes}")
         return masks.masked_fill((masks < 0) | (masks >= self.classes), -1)
 

@@ -1,0 +1,220 @@
+"""Detectors and dense models with no labels and no training, beside Torch-Pruning and a smaller input.
+
+python benchmarks/dense.py DATA CHECKOUTS OUT [--cases yolov5n detr dncnn imdn segmenter int8]
+
+CHECKOUTS has clones of github.com/SaoYan/DnCNN-PyTorch and github.com/Zheng222/IMDN, for their weights.
+Run `int8` on an idle machine. A second run keeps the cases that are done.
+"""
+
+import argparse
+import copy
+import json
+import time
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import torch_pruning as tp
+from comparisons import markdown, write
+from dense_cases import CASES, yolov5n
+from peer import IMPORTANCES, Peer, Setting, macs
+from recalibration import recalibrate
+from speedup import INT8, milliseconds, stock_int8
+from torch import nn
+
+import secateur
+from secateur.backends import OnnxModel
+from secateur.data import as_samples, tensors_in
+from secateur.graph import batch_norms, copy_of
+from secateur.tasks import Restoration
+from secateur.transforms import Resize
+
+KEEP = 0.75
+TIMES_STOCK = 1.5
+CHOOSING = 32
+
+
+class Scorer:
+    def __init__(self, case):
+        self.train, self.test = (as_samples(x, case.model) for x in (case.train, case.test))
+        (task := copy.copy(case.task)).adapt(case.model, self.train.example())
+        self.task = task
+
+    def __call__(self, model, samples=None):
+        return self.task.evaluate([model], samples or self.test)[0].score
+
+
+class DensePeer(Peer):
+    """It is told to leave alone the layers whose outputs Secateur finds that it cannot cut."""
+
+    def __init__(self, model, score):
+        self.model, self.score, self.example = (
+            with_batch_norms(model),
+            score,
+            score.train.example(1).inputs[0],
+        )
+        layers = secateur.inspect(self.model, self.example).report["layers"]
+        self.fixed = [layer["name"] for layer in layers if not layer["prunable"]]
+        self.whole, self.importances = (
+            macs(self.model, self.example),
+            [x for x in IMPORTANCES if x != "Taylor"],
+        )
+        if loss := score.task.loss(self.model, score.train.example()):
+            self.importances.append("Taylor")
+            for batch in score.train[:64].batches(16):
+                loss(batch.run(self.model), batch.target).backward()
+
+    def best(self):
+        """Of those that run, on labelled training images; with batch norm recalibrated if that helps."""
+        found = []
+        for importance, is_global in product(self.importances, (True, False)):
+            with suppress(Exception):
+                setting = Setting(importance, is_global, True)
+                model = self.cut_to(setting, lambda cut: self.keeps(cut) <= KEEP, None, steps=6)
+                found.append((model, str(setting)))
+        if not found:
+            return None, "fails"
+        model, name = max(found, key=lambda x: self.score(x[0], self.score.train[:CHOOSING]))
+        if batch_norms(model):
+            found = [
+                (model, name),
+                *((self.recalibrated(x, 2 * CHOOSING), f"{n}, recalibrated") for x, n in found),
+            ]
+            model, name = max(found, key=lambda x: self.score(x[0], self.score.train[:CHOOSING]))
+        return self.recalibrated(model, 512) if name.endswith("recalibrated") else model, name
+
+    def recalibrated(self, model, count):
+        recalibrate(model := copy.deepcopy(model), self.score.train[-count:])
+        return model
+
+    def cut(self, setting, ratio, round_to):
+        model = copy.deepcopy(self.model)
+        for own, original in zip(model.parameters(), self.model.parameters(), strict=True):
+            own.grad = original.grad
+        # It cannot rewrite a stored width, so the layers of attention and of IMDN's splits stay whole too.
+        stored = [x for x in model.modules() if hasattr(x, "head_dim") or hasattr(x, "distilled_channels")]
+        split = [
+            x
+            for block in stored
+            for name, x in block.named_children()
+            if name in ("c1", "c2", "c3") or "proj" in name
+        ]
+        tp.pruner.BasePruner(
+            model,
+            self.example,
+            IMPORTANCES[setting.importance](),
+            global_pruning=setting.is_global,
+            pruning_ratio=ratio,
+            max_pruning_ratio=0.95,
+            ignored_layers=[*map(model.get_submodule, self.fixed), *split],
+            output_transform=lambda output: tensors_in(output)[:2],
+        ).step()
+        return model.eval()
+
+
+def with_batch_norms(model):
+    """A copy with PyTorch's own in place of DETR's frozen ones, which the peer does not know."""
+    for name, frozen in list((model := copy_of(model).requires_grad_()).named_modules()):
+        if type(frozen).__name__.endswith("FrozenBatchNorm2d"):
+            model.set_submodule(name, norm := nn.BatchNorm2d(len(frozen.weight)))
+            norm.load_state_dict(frozen.state_dict(), strict=False)
+    return model.eval()
+
+
+def shrunk(case, score):
+    """The smallest input that keeps at least as many MACs. A restored image is enlarged again."""
+    side, model = (example := score.train.example()).inputs[0].shape[-1], copy_of(case.model)
+    step = 32 if side > 128 else 1
+    smaller = next(x for x in range(step, side + 1, step) if (x / side) ** 2 >= KEEP)
+    Resize((smaller, smaller)).install(model)
+    if isinstance(case.task, Restoration):
+        model.register_forward_hook(lambda *x: F.interpolate(x[-1], example.target.shape[2:], mode="bicubic"))
+    return {"smaller": score(model), "side": smaller, "smaller_macs": (smaller / side) ** 2}
+
+
+def at_equal_macs(case):
+    score = Scorer(case)
+    row = {"metric": score.task.metric, "whole": score(case.model)} | shrunk(case, score)
+    for name, allow in (("channels", []), ("factors", ["factors"])):
+        options = {"task": case.task, "allow": allow, "test": score.test[:2].unlabelled()}
+        result = secateur.prune(case.model, score.train.unlabelled(), keep_macs=KEEP, **options)
+        row |= {name: score(result.model), f"{name}_seconds": result.report["seconds"]}
+        print(row, flush=True)
+    started = time.perf_counter()
+    model, setting = DensePeer(case.model, score).best()
+    return row | {
+        "peer": model and score(model),
+        "setting": setting,
+        "peer_seconds": time.perf_counter() - started,
+    }
+
+
+def at_equal_speed(case, out):
+    """Stock INT8 as it comes, and of the convolutions alone, which spares the boxes."""
+    score, plain = Scorer(case), out / "yolov5n.onnx"
+    secateur.export(case.model, case.train, plain, force=True)
+    files = {"float32": plain}
+    for name, operators in (("stock INT8", None), ("stock INT8, convolutions only", ["Conv"])):
+        files[name] = stock_int8(plain, out / f"{name}.onnx", score.train, op_types_to_quantize=operators)
+    times = milliseconds(files.values(), [(320, 320)] * 3)
+    options = {"task": case.task, "runtime": INT8, "allow": "all", "test": score.test}
+    speedup = round(TIMES_STOCK * times[0] / min(times[1:]), 2)
+    result = secateur.prune(case.model, score.train.unlabelled(), speedup=speedup, **options)
+    result.export(out / "fast.onnx", force=True)
+    times = milliseconds([*files.values(), out / "fast.onnx"], [(320, 320)] * 3 + [result.input_size])
+    rows = [
+        [name, 320, times[0] / own, score(OnnxModel(file))]
+        for (name, file), own in zip(files.items(), times, strict=False)
+    ]
+    for step in result.report["ladder"]:
+        speed = times[0] / times[-1] if step["name"] == "result" else step["latency"]["speedup"]
+        rows.append(
+            [f"Secateur: {step['name']}", step["input_size"][0], speed, step["quality"]["metric"]["after"]]
+        )
+    return {
+        "rows": rows,
+        "asked": speedup,
+        "seconds": result.report["seconds"],
+        "macs": result.report["macs"],
+    }
+
+
+def tables(found):
+    def line(name, x):
+        peer = "fails" if x["peer"] is None else f"{x['peer']:.2f}, {x['setting']}"
+        smaller = f"{x['smaller']:.2f}, {x['side']} px, {x['smaller_macs']:.0%}"
+        own = (f"{x[key]:.2f}, {x[f'{key}_seconds']:.0f} s" for key in ("channels", "factors"))
+        return [name, x["metric"], f"{x['whole']:.2f}", *own, peer, smaller]
+
+    header = ["Model", "Figure", "Unpruned", "Channels", "With factors", "Torch-Pruning", "A smaller input"]
+    text = markdown(header, (line(name, x) for name, x in found.items() if name != "int8"))
+    speeds = (
+        [name, side, f"{speed:.2f}×", f"{score:.2f}"]
+        for name, side, speed, score in found.get("int8", {}).get("rows", ())
+    )
+    return f"{text}\n{markdown(['File', 'Input', 'Speed', 'mAP50-95'], speeds)}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    for name in ("data", "checkouts", "out"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, "int8"], default=[*CASES, "int8"])
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    found = json.loads(saved.read_text()) if (saved := arguments.out / "dense.json").exists() else {}
+    for name in (name for name in arguments.cases if name not in found):
+        torch.manual_seed(0)
+        is_timed = name == "int8"
+        found[name] = (
+            at_equal_speed(yolov5n(arguments), arguments.out)
+            if is_timed
+            else at_equal_macs(CASES[name](arguments))
+        )
+        write(arguments.out, "dense", found, tables(found))
+
+
+if __name__ == "__main__":
+    main()
