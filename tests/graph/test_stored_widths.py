@@ -131,7 +131,7 @@ def test_recurrent_layers_lose_their_twins_for_nothing(kind, by_state, options):
     small = secateur.prune(model, torch.randn(1024, 7, 6), keep_macs=0.6, round_to=1).model
     assert type(small.rnn) is kind
     assert small.rnn.hidden_size < 16
-    assert error(model, small, x) < 0.05
+    assert error(model, small, x) < 0.02
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_first": True}, {"kdim": 6, "vdim": 6, "bias": False}])
@@ -164,3 +164,22 @@ def test_a_group_norm_does_not_hide_twins():
     layers = (nn.Conv2d(3, 32, 3), nn.GroupNorm(4, 32), nn.SiLU(), nn.Conv2d(32, 4, 1))
     model = twinned(nn.Sequential(*layers))
     assert error(model, pruned(model, 8).model, torch.randn(8, 3, 8, 8)) < 0.01
+
+
+def test_the_embedding_of_a_masked_encoder_can_be_cut():
+    class Masked(nn.TransformerEncoder):
+        def forward(self, x):
+            return super().forward(x, src_key_padding_mask=torch.arange(6).expand(len(x), -1) > 4)
+
+    encoder = Masked(nn.TransformerEncoderLayer(32, 4, 32, batch_first=True), 1)
+    small = secateur.prune(
+        nn.Sequential(nn.Linear(8, 32), encoder, nn.Linear(32, 4)), torch.randn(64, 6, 8), keep_macs=0.1
+    ).model
+    assert small[1].layers[0].self_attn.embed_dim == small[0].out_features < 32
+
+
+def test_a_headless_model_keeps_its_number_of_features_and_can_become_a_classifier():
+    small = pruned(timm.create_model("test_resnet", num_classes=0), method="l1").model
+    assert small.num_features == 96
+    small.reset_classifier(5)
+    assert "agreement" in pruned(small, method="l1").report["quality"]

@@ -91,6 +91,7 @@ def test_coco_classes_are_matched_by_name(tmp_path, file, folder):
     }
     put(tmp_path / folder / "a.png", picture())
     put(tmp_path / file, json.dumps(fields))
+    assert open_annotated(tmp_path)["val"].annotations.after_background()[18] == "Dog"
     _, target = first(tmp_path, "val", ["N/A", "dog", "cat"], 3)
     assert {key: x.tolist() for key, x in target.items()} == {"boxes": BOX, "labels": [1], "iscrowd": [1]}
 
@@ -121,3 +122,12 @@ def test_a_pair_is_cropped_alike_and_never_resampled(tmp_path):
     put(tmp_path / "hr/0001.png", small.repeat(2, 0).repeat(2, 1))
     given, wanted = first(tmp_path, "all", preprocessing=Preprocessing((8, 8), native=True))
     assert torch.equal(wanted[:, ::2, 1::2], given)
+
+
+@pytest.mark.parametrize("names", [None, "[cat, dog]"])
+def test_yolo_classes_make_room_for_a_background(tmp_path, names):
+    put(tmp_path / "images/a.png", picture())
+    put(tmp_path / "labels/a.txt", "1 0.5 0.5 0.1 0.1")
+    put(file := tmp_path / "data.yaml", f"val: images\nnames: {names or ''}")
+    class_names = open_annotated(file)["val"].annotations.after_background()
+    assert first(file, "val", class_names)[1]["labels"].tolist() == [2]

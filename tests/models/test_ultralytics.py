@@ -87,7 +87,7 @@ def test_the_commands_checkpoint_stays_small_in_a_process_that_never_imports_sec
     rebuild = """
 from ultralytics import YOLO
 from ultralytics.nn.tasks import DetectionModel
-saved = YOLO("out/model.pt").model
+saved = YOLO("out/yolo.pt").model
 rebuilt = DetectionModel(saved.yaml, verbose=False)
 whole = rebuilt.info()[1]
 rebuilt.load(saved)

@@ -106,3 +106,19 @@ def test_a_headless_timm_model_gives_embeddings():
     cosine = F.cosine_similarity(model(images[:8]), result.model(images[:8])).mean()
     assert result.report["quality"]["fidelity"]["name"] == Embedding.metric
     assert result.report["quality"]["fidelity"]["after"] == pytest.approx(100 * cosine.item(), abs=1e-3)
+
+
+def test_a_head_that_was_added_by_hand_makes_a_classifier():
+    model, example = (
+        timm.create_model("test_resnet", num_classes=0),
+        secateur.data.Batch((torch.rand(2, 3, 32, 32),)),
+    )
+    model.fc = nn.Linear(model.num_features, 5)
+    assert infer_task(model, {"data": example}).name == "classification"
+
+
+def test_a_bad_mask_among_the_spare_samples_does_not_cost_the_result():
+    data = TensorDataset(torch.randn(64, 3, 8, 8), torch.full((64, 8, 8), 7))
+    quality = secateur.prune(dense(4), data, keep_macs=0.7).report["quality"]
+    assert "the class 7" in quality["label_fault"]
+    assert "fidelity" in quality

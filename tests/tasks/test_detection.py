@@ -6,6 +6,7 @@ from detecting import decode, squares
 from torch import nn
 
 import secateur
+from secateur.calibration.patches import Patches
 from secateur.data import Batch, as_samples
 from secateur.graph import copy_of
 from secateur.tasks import Detection
@@ -153,3 +154,8 @@ def test_a_detector_that_takes_targets_trains(labelled, monkeypatch):
     report = secateur.prune(model, data, keep_macs=0.8, epochs=1).report
     assert report["method"]["notes"]["training"]["steps"] > 0
     assert {len(target["boxes"]) for targets in given for target in targets} == {int(labelled)}
+
+
+def test_rows_are_drawn_by_their_odds():
+    drawn = Patches({}, torch.zeros(4, 3), (), 1, torch.tensor([0, 3.0, 0, 1])).positions
+    assert drawn.tolist() == [1, 1, 1, 3]

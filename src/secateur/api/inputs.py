@@ -24,7 +24,7 @@ from secateur.methods import Method
 from secateur.models import Origin, host_of, recognised
 from secateur.randomness import generators_restored, reseed
 from secateur.storage import lineage_of
-from secateur.tasks import Loss, Task, infer_task, spelt
+from secateur.tasks import Detection, Loss, Task, infer_task, spelt
 from secateur.train import Training
 
 
@@ -53,6 +53,8 @@ class Inputs:
         main_pass(self.original, Placement.of(self.original).move(examples["data"]))  # its errors name a line
         origin, home = lineage_of(self._model).origin, Placement.of(self._model).device
         inferred = infer_task(self.original, examples, origin.task if origin else None)
+        if isinstance(task, Detection) and isinstance(inferred, Detection) and task.decode is None:
+            task = inferred
         task = copy.copy(task or inferred)
         task.adapt(
             self.original, next((x for x in examples.values() if x.target is not None), examples["data"])
@@ -80,7 +82,7 @@ class Inputs:
             trains=training.has_steps or any(method.trains_early for method in methods),
             seed=self._seed,
         )
-        if training.has_steps and task.has_few(splits.train):
+        if training.has_steps and task.is_guarded(splits.train):
             splits.hold_out_guard()
         return splits
 

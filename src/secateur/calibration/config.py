@@ -18,7 +18,7 @@ class EngineConfig(Settings):
     """Others, for the damage curves: on its own samples, a wide layer can predict anything."""
     compensation_samples: int = 256
     """For the covariances, where there is no ordering to have gathered them."""
-    detector_samples: int = 768
+    detector_samples: int = 1024
     """With fewer, a detector is also shown them mirrored, moved and zoomed."""
     positions: int = 32
     """The fewest rows taken from each sample. Neighbouring positions of a map add little."""

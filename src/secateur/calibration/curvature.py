@@ -82,15 +82,22 @@ def back_propagate(
             consumers[consumer.op].append((statistics[key], recorded.input_of(consumer)))
     tape, hidden, heads = recorded.program.tape, hidden_outputs(recorded), []
     run, anchor = DifferentiableRun(recorded.program, recorded.batch), torch.zeros((), requires_grad=True)
+    unreached: dict[tuple[int, int], tuple[InputStats, torch.Tensor]] = {}
+
+    def reached(place: tuple[int, int], stats: InputStats, x: torch.Tensor, gradient: torch.Tensor) -> None:
+        unreached.pop(place, None)
+        observer(stats, x, gradient)
+
     for index, op in enumerate(tape.ops):
         own: dict[int, torch.Tensor] = {}
         moved = []
         for stats, value in consumers[index]:
-            x, report = own.get(value, run[value]), partial(observer, stats)
+            x, report = own.get(value, run[value]), partial(reached, place := (index, value), stats)
             if op.name in NORMS:
                 weights = Tap.apply(torch.ones_like(x), anchor, report)
                 moved.append(moved_by_statistics(run, op, x.detach(), weights - 1))
             else:
+                unreached[place] = stats, x.detach()
                 own[value] = Tap.apply(x, anchor, report)
         watching = [watchers.get(value) for value in recorded.path.tape.ops[index].outputs]
         if any(watching) and not (source := own.get(op.inputs[0], run[op.inputs[0]])).requires_grad:
@@ -107,3 +114,6 @@ def back_propagate(
     probes += task.probes(run.output(), noise)
     if probes := [probe for probe in probes if probe[0].requires_grad]:
         run.backward(probes, anchor)
+    while unreached:  # the output does not depend on them, yet they are to be compensated
+        stats, x = unreached.popitem()[1]
+        observer(stats, x, torch.zeros_like(x))

@@ -13,8 +13,15 @@ Geometry = Op | dict[str, Any]
 
 
 class Patches:
-    def __init__(self, op: Geometry, x: torch.Tensor, kernel: tuple[int, ...], share: float) -> None:
-        """Choose this share of the positions, for inputs shaped like `x`."""
+    def __init__(
+        self,
+        op: Geometry,
+        x: torch.Tensor,
+        kernel: tuple[int, ...],
+        share: float,
+        odds: torch.Tensor | None = None,
+    ) -> None:
+        """Choose this share of the positions, for inputs shaped like `x`. With `odds`, some come up often."""
         self._dim, self._taps = -1 - len(kernel), prod(kernel)
         positions = x.movedim(self._dim, -1).shape[:-1]
         sources = torch.arange(prod(positions), device=x.device).view(positions)
@@ -25,7 +32,12 @@ class Patches:
         sources = sources.reshape(-1, prod(kernel))
         chance = torch.Generator().manual_seed(len(sources) + x.shape[self._dim])
         count = min(len(sources), max(1, round(share * len(sources))))
-        self.positions = torch.randperm(len(sources), generator=chance)[:count].sort().values.to(x.device)
+        if odds is None:
+            chosen = torch.randperm(len(sources), generator=chance)[:count].sort().values
+        else:  # systematic sampling, whose counts are as near to the odds as can be
+            totals = odds.double().cumsum(0).cpu()
+            chosen = torch.searchsorted(totals, (torch.arange(count) + 0.5).double() / count * totals[-1])
+        self.positions = chosen.to(x.device)
         sources = sources[self.positions].flatten()
         self._sources, self._padding = sources.clamp(min=0), (sources < 0).nonzero().flatten()
 

@@ -11,7 +11,15 @@ from secateur.data import Batch
 View = Callable[[Batch], Batch]
 
 # The share of each side that is seen, and the shift across and down. A negative share mirrors.
-_WINDOWS = ((-1, 0.05, 0.04), (0.75, -0.2, 0.1), (-1.3, -0.1, -0.2), (-0.7, 0.25, -0.15), (1.2, 0.15, 0.3))
+_WINDOWS = (
+    (-1, 0.05, 0.04),
+    (0.75, -0.2, 0.1),
+    (-1.3, -0.1, -0.2),
+    (-0.7, 0.25, -0.15),
+    (1.2, 0.15, 0.3),
+    (0.9, 0.1, -0.1),
+    (-0.85, -0.15, 0.2),
+)
 
 
 def views(count: int) -> list[View]:

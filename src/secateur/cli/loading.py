@@ -1,5 +1,6 @@
 """The model that a command works on, with what it takes and gives."""
 
+import logging
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -38,6 +39,8 @@ from secateur.tasks import TASKS, Classification, Detection, Task, spelt
 from secateur.tasks.classification.labels import class_scores
 from secateur.tasks.classification.predictions import predict
 from secateur.transforms import SliceChannels
+
+log = logging.getLogger(__name__)
 
 _UNKNOWN = "its preprocessing is not known; give --size, --mean and --std"
 
@@ -103,6 +106,17 @@ class LoadedModel:
         if not self.reads_images:
             raise SecateurError(f"{self.name}: {_UNKNOWN}")
         labelled &= self.classes is not None or isinstance(images, AnnotatedImages)
+        is_torchvision_like = isinstance(self.task, Detection) and self.task.decode is None
+        if (
+            is_torchvision_like
+            and not self.class_names
+            and isinstance(boxes := getattr(images, "annotations", None), BoxAnnotations)
+        ):
+            self.class_names = boxes.after_background()
+            log.warning(
+                "the model has no class names, so 0 is taken for the background and 1 for %s",
+                self.class_names[1],
+            )
         outputs = self.classes or getattr(self.task, "classes", None)
         dataset = ImageDataset(
             images, self.preprocessing, self.class_names, outputs, labelled=labelled, cached=cached

@@ -54,7 +54,9 @@ class NarrowAttention(nn.MultiheadAttention):
 
 
 def _masked(scores: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return scores.masked_fill(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    """Finite, so that a row with nothing to attend to gives no NaN."""
+    least = torch.finfo(scores.dtype).min
+    return scores.masked_fill(mask, least) if mask.dtype == torch.bool else (scores + mask).clamp(min=least)
 
 
 def open_attention(model: nn.Module) -> nn.Module:

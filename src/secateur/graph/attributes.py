@@ -25,7 +25,7 @@ Widths = Mapping[Attribute, int]
 
 def numbers_of(module: nn.Module) -> dict[Keys, int]:
     """Those of torch.nn's own layers follow from their tensors, and are left out."""
-    if type(module).__module__.startswith("torch.nn."):
+    if type(module).__module__.startswith("torch.nn.") or isinstance(module, nn.MultiheadAttention):
         return {}
     own = {
         name: x for name, x in vars(module).items() if name not in _OWN and not name.startswith("_secateur")

@@ -148,7 +148,13 @@ class StoredWidths:
         }
         splits = (op for index in ops if index not in inner and rule_for(op := path.tape.ops[index]) is split)
         parts = [axis for op in splits if (axis := path.axes[op.outputs[0]][op["dim"]]) is not None]
-        return [*parts, *(x.inputs for x in reversed(layers)), *(x.outputs for x in reversed(layers))]
+        results = [call.output for call in calls] if module else path.tape.outputs
+        return [
+            *parts,
+            *_axes(path, results),
+            *(x.inputs for x in reversed(layers)),
+            *(x.outputs for x in reversed(layers)),
+        ]
 
 
 def _tensors(op: Op) -> list[int]:
@@ -156,4 +162,10 @@ def _tensors(op: Op) -> list[int]:
 
 
 def _axes(path: ExecutionPath, values: Iterable[int | None]) -> list[Axis]:
-    return [axis for value in values if value is not None for axis in path.axes[value] if axis is not None]
+    """Where their channels may be. Those that stay count, since a number that means them must stay too."""
+    return [
+        np.full(shape[dim], FIXED) if (axis := path.axes[value][dim]) is None else axis
+        for value in values
+        if value is not None and len(shape := path.tape.values[value].shape) > 1
+        for dim in sorted((1, -1), key=lambda dim: path.axes[value][dim] is None)
+    ]

@@ -30,7 +30,6 @@ from secateur.methods.job import Job
 from secateur.progress import track
 from secateur.reconstruct import refit
 from secateur.settings import Settings
-from secateur.tasks import Detection
 from secateur.transforms import Plan, Resize
 from secateur.transforms.resolution import input_size
 
@@ -103,13 +102,15 @@ class Auto(Method, Settings):
 
     def reconstruct(self, job: Job, scores: _Scores, plan: Plan, model: nn.Module) -> None:
         """With a smaller input, the original runs at that size too: its full-size maps are worse targets."""
-        refit(_at(job, scores.calibration, plan[Resize]), plan, model, scores.statistics, scores.factors)
+        calibration, focus = (
+            _at(job, scores.calibration, plan[Resize]),
+            job.task if job.task.is_sparse else None,
+        )
+        refit(calibration, plan, model, scores.statistics, scores.factors, focus)
 
     def _views(self, job: Job, count: int) -> list[View]:
         """Objects are sparse, so few images show a detector little of what matters."""
-        is_short = (
-            isinstance(job.task, Detection) and input_size(job.example) and not job.graph.path.tape.dynamic
-        )
+        is_short = job.task.is_sparse and input_size(job.example) and not job.graph.path.tape.dynamic
         return views(max(0, self.config.detector_samples // count - 1) if is_short else 0)
 
     def _scoring_size(self, job: Job, damage: ResolutionDamage) -> Resize:

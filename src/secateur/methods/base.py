@@ -85,10 +85,12 @@ class Method(ABC):
         history = train(job.within("final"), model, job.training, teacher)
         if before is None:
             return {"training": history.to_json()}
-        # A dense output's shape follows the input's size, so the two can compare only at the same one.
-        original = teacher.model if teacher and job.task.follows_size else job.model
-        now, was = (distance(job.task, x, original, guard) for x in (model, before))
-        if not (is_kept := now < was and not job.task.has_fallen(model, before, guard)):
+        if (is_kept := job.task.is_better(model, before, guard)) is None:
+            # A dense output's shape follows the input's size, so the two can compare only at the same one.
+            original = teacher.model if teacher and job.task.follows_size else job.model
+            now, was = (distance(job.task, x, original, guard) for x in (model, before))
+            is_kept = now < was
+        if not is_kept:
             log.warning("training made the model worse on held-out samples, so it is undone")
             with_weights_of(before, model)
         return {"training": history.to_json(), "training_kept": is_kept}

@@ -20,7 +20,7 @@ from secateur.graph import copy_of
 from secateur.models.hosts import Host
 from secateur.models.origin import Origin
 
-CHECKPOINT = "model.pt"
+CHECKPOINT = "yolo.pt"  # as model.pt, its export would replace the model.onnx that was timed
 _LETTERBOX = {"mean": (0, 0, 0), "std": (1, 1, 1), "pad": True, "fill": 114}
 _CLASS_HEADS = ("cv3", "one2one_cv3")
 
@@ -68,6 +68,7 @@ class Ultralytics(Host):
         network, preprocessing, task = self.network, None, None
         if self._detects:
             task = "detection:ultralytics" + "-end2end" * self._head.end2end
+        if isinstance(self._head, Detect):
             side, stride = self._trained_size(), int(self._head.stride.max())
             if network.yaml.get("channels", 3) == 3:
                 preprocessing = Preprocessing((-(-side // stride) * stride,) * 2, **_LETTERBOX)  # type: ignore[arg-type]

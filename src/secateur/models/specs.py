@@ -86,7 +86,7 @@ def rebuild(origin: Origin) -> nn.Module:
             f"{origin.spec}: code that a saved folder names is never run; pass the model explicitly"
         )
     if origin.spec.startswith(YOLO):
-        raise SecateurError(f"{origin.spec}: a pickle is run only if you name it, as in yolo:FOLDER/model.pt")
+        raise SecateurError(f"{origin.spec}: a pickle is run only if you name it, as in yolo:FOLDER/yolo.pt")
     with _explained(f"{origin.spec}: cannot build the model"):
         family = _family(origin.spec)
         _require_options(family, origin.options)

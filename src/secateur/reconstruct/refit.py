@@ -26,6 +26,7 @@ from secateur.calibration import (
 )
 from secateur.calibration.batches import for_replay
 from secateur.calibration.products import product
+from secateur.calibration.saliency import position_odds
 from secateur.graph import Program, Run, as_blocks, copy_of, named_tensors, offsets, with_weights_of
 from secateur.graph.record import record
 from secateur.progress import track
@@ -34,6 +35,7 @@ from secateur.reconstruct.factors import Split
 from secateur.reconstruct.fusion import FusedLayer, find_fused_layers
 from secateur.reconstruct.regression import Activation, regress
 from secateur.reconstruct.sampling import Aim, PausedPair, rows_at
+from secateur.tasks import Task
 from secateur.transforms import Factorise, Plan, RemoveBlocks, SliceChannels
 
 
@@ -43,10 +45,12 @@ def refit(
     model: nn.Module,
     statistics: Statistics | None = None,
     factors: Sequence[KroneckerFactors] = (),
+    focus: Task | None = None,
 ) -> None:
     """Set the weights of `model`, which is the original after `plan`. `factors` has each split layer's.
 
     A split layer is run as the product of its halves, so that the two models keep the same operators.
+    With a `focus`, positions count as far as they matter to that task.
     """
     graph, samples, ranks = calibration.graph, calibration.samples, plan[Factorise].ranks
     stays, student = graph.survivors(plan.selection), copy_of(calibration.model)
@@ -64,7 +68,7 @@ def refit(
     }
     if len(graph.paths) == 1:  # refitting to one branch's samples would harm the other branches
         with torch.no_grad():
-            _Refit(calibration, student, plan, statistics, splits).run()
+            _Refit(calibration, student, plan, statistics, splits).run(focus)
         heap.trim()
     with_weights_of(student, model)
     for name, split in ((x.factors.layer.name, x) for x in splits.values()):
@@ -93,10 +97,10 @@ class _Refit:
             fused for fused in fused_layers if fused.ops[-1] >= first and gone.isdisjoint(fused.ops)
         ]
 
-    def run(self) -> None:
+    def run(self, focus: Task | None) -> None:
         held = Program(self.tape, self.order).bytes_before()
         needs = [2 * held[fused.layer.op] / self.calibration.graph.batch_size for fused in self.fused_layers]
-        waiting, pairs = self._pairs(), list[PausedPair]()
+        waiting, pairs = self._pairs(focus), list[PausedPair]()
         for place, fused in enumerate(track(self.fused_layers, "Refitting layers")):
             room = self.config.paused_bytes / max(needs[place:]) / distributed.world_size()
             for pair in pairs:
@@ -105,7 +109,7 @@ class _Refit:
                 pairs.append(self._advance(joining, fused))
             self._refit(fused, pairs)
 
-    def _pairs(self) -> Iterator[PausedPair]:
+    def _pairs(self, focus: Task | None) -> Iterator[PausedPair]:
         programs: dict[Any, tuple[Program, Program]] = {}
         for recorded in self.calibration.passes(self.calibration.samples):
             key, tape = recorded.batch.signature, recorded.program.tape
@@ -116,7 +120,8 @@ class _Refit:
                 programs[key] = Program(tape, self.order), Program(self.blocks.bypassed(cut), self.order)
             teacher, student = (Run(program, recorded.batch) for program in programs[key])
             held_out = recorded.number % self.config.hold_out_every == 1
-            yield PausedPair(teacher, student, recorded.batch.size, held_out)
+            odds = position_odds(recorded, focus, (x.layer for x in self.fused_layers)) if focus else {}
+            yield PausedPair(teacher, student, recorded.batch.size, held_out, odds)
 
     def _advance(self, pair: PausedPair, fused: FusedLayer) -> PausedPair:
         pair.teacher.until(fused.layer.op)

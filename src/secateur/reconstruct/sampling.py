@@ -31,6 +31,8 @@ class PausedPair:
     student: Run
     samples: int
     held_out: bool
+    odds: dict[int, torch.Tensor]
+    """Of each position, for the layers whose rows are not drawn evenly."""
 
 
 def rows_at(
@@ -44,7 +46,7 @@ def rows_at(
     """The pairs are paused before the fused layer, and the teachers end up past it."""
     pairs = sorted(pairs, key=lambda pair: pair.held_out)
     ops = [pair.student.program.tape.ops[fused.layer.op] for pair in pairs]
-    samplers = _samplers(pairs, ops, weight, groups, config)
+    samplers = _samplers(pairs, ops, [x.odds.get(fused.layer.op) for x in pairs], weight, groups, config)
     counts = [len(patches.positions) for patches in samplers]
     fitted = sum(count for pair, count in zip(pairs, counts, strict=True) if not pair.held_out)
     if not min(sum(distributed.gathered(count)) for count in (fitted, sum(counts) - fitted)):
@@ -73,7 +75,12 @@ def rows_at(
 
 
 def _samplers(
-    pairs: list[PausedPair], ops: list[Op], weight: torch.Tensor, groups: int, config: EngineConfig
+    pairs: list[PausedPair],
+    ops: list[Op],
+    odds: list[torch.Tensor | None],
+    weight: torch.Tensor,
+    groups: int,
+    config: EngineConfig,
 ) -> list[Patches]:
     unknowns = prod(weight.shape[1:])
     row_bytes = 4 * (unknowns * groups + _OUTPUT_TABLES * len(weight))
@@ -85,9 +92,13 @@ def _samplers(
     runs = [(pair.student, op) for pair, op in zip(pairs, ops, strict=True)]
     outputs = sum(prod(run.program.tape.values[op.outputs[0]].shape) for run, op in runs)
     share = wanted * len(weight) / max(1, sum(distributed.gathered(outputs)))
-    alike = {run[op.inputs[0]].shape: (op, run[op.inputs[0]]) for run, op in runs}
-    by_shape = {shape: Patches(op, x, tuple(weight.shape[2:]), share) for shape, (op, x) in alike.items()}
-    return [by_shape[run[op.inputs[0]].shape] for run, op in runs]
+    samplers, even = [], dict[torch.Size, Patches]()
+    for (run, op), own in zip(runs, odds, strict=True):
+        x, kernel = run[op.inputs[0]], tuple(weight.shape[2:])
+        if own is None and x.shape not in even:
+            even[x.shape] = Patches(op, x, kernel, share)
+        samplers.append(even[x.shape] if own is None else Patches(op, x, kernel, share, own))
+    return samplers
 
 
 def _tail(run: Run, fused: FusedLayer, op: Op, patches: Patches, product: float) -> torch.Tensor:

@@ -10,7 +10,7 @@ from secateur.graph import try_out
 from secateur.tasks.base import Evaluation, Loss, Showing, Task
 from secateur.tasks.classification.task import Classification
 from secateur.tasks.detection.task import Detection
-from secateur.tasks.embedding import Embedding
+from secateur.tasks.embedding import Embedding, has_timm_head
 from secateur.tasks.restoration import Restoration
 from secateur.tasks.segmentation import Segmentation
 
@@ -23,7 +23,8 @@ def infer_task(model: nn.Module, examples: Mapping[str, Batch], known: str | Non
     output, *_ = (try_out(model, example, name) for name, example in examples.items())
     example = next(iter(examples.values()))
     targets = [example.target for example in examples.values() if example.target is not None]
-    if known and known != Detection.name:  # that alone does not say how to decode
+    # Plain detection does not say how to decode, and a model may have been given a head since.
+    if known and known != Detection.name and not (known == Embedding.name and has_timm_head(model)):
         return task_named(known)
     return next(task for task in TASKS if task.suits(model, output, example, targets))()
 

@@ -58,6 +58,8 @@ class Task:
     """Otherwise the original's outputs can stand in for them in `evaluate`."""
     follows_size: ClassVar[bool] = False
     """Whether outputs whose shapes follow the input's size still compare with the original's."""
+    is_sparse: ClassVar[bool] = False
+    """Whether the output rests on a few positions of each map."""
     distorts: ClassVar[bool] = True
     """Whether a resampled image is still a fair input to distil on."""
 
@@ -148,9 +150,13 @@ class Task:
         """The rule of three: with fewer, a model that loses that much may well lose nothing on them."""
         return math.ceil(300 / drop)
 
-    def has_fallen(self, model: nn.Module, earlier: nn.Module, samples: Samples) -> bool:
-        """Whether the task's figure is lower than the `earlier` model's, by more than luck."""
-        return False
+    def is_guarded(self, samples: Samples) -> bool:
+        """Whether to hold some of them out of a distillation, to see that it helps."""
+        return self.has_few(samples)
+
+    def is_better(self, model: nn.Module, earlier: nn.Module, samples: Samples) -> bool | None:
+        """By the task's figure. None if luck could explain the difference."""
+        return None
 
     def score(self, model: nn.Module, samples: Samples | None) -> float:
         """The user's metric, or else the task's."""

@@ -22,7 +22,7 @@ class Embedding(Predictive[torch.Tensor]):
     @classmethod
     def suits(cls, model: nn.Module, output: Any, example: Batch, targets: list[Any]) -> bool:
         """timm and Transformers each have their way to say that a model has no head."""
-        says_so = getattr(model, "num_classes", None) == 0 or hasattr(output, "pooler_output")
+        says_so = has_timm_head(model) is False or hasattr(output, "pooler_output")
         return (says_so or hasattr(output, "image_embeds")) and _has_vectors(output)
 
     def adapt(self, model: Model, example: Batch) -> None:
@@ -45,6 +45,12 @@ class Embedding(Predictive[torch.Tensor]):
 
     def tally(self, prediction: torch.Tensor, truth: torch.Tensor) -> float:
         return 100 * float(F.cosine_similarity(prediction, truth, 0))
+
+
+def has_timm_head(model: Any) -> bool | None:
+    """None for any other model."""
+    head = model.get_classifier() if hasattr(model, "get_classifier") else None
+    return any(True for _ in head.parameters()) if isinstance(head, nn.Module) else None
 
 
 def _is_table(values: torch.Tensor) -> bool:

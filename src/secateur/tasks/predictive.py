@@ -102,11 +102,14 @@ class Predictive[Prediction](Task, ABC):
             raise SecateurError(f"{self.metric} needs targets for {self.name}; or pass `evaluate`")
         return self._scored([self.original, *models], samples, by_labels=False, by_first=True)[1]
 
-    def has_fallen(self, model: nn.Module, earlier: nn.Module, samples: Samples) -> bool:
+    def is_guarded(self, samples: Samples) -> bool:
+        return self.user_loss is None
+
+    def is_better(self, model: nn.Module, earlier: nn.Module, samples: Samples) -> bool | None:
         if self.needs_labels and not self.has_labels(samples):
-            return False
+            return None
         now, was = self.evaluate([model, earlier], samples)
-        return now.score < was.score - now.paired_error(was)
+        return now.score > was.score if abs(now.score - was.score) > now.paired_error(was) else None
 
     def label_fault(self, original: nn.Module, samples: Samples) -> str | None:
         return self._fault(self.evaluate([original], samples)[0])
@@ -120,9 +123,13 @@ class Predictive[Prediction](Task, ABC):
     def compare(
         self, original: nn.Module, models: Sequence[nn.Module], samples: Samples, showing: Showing
     ) -> list[dict[str, Any]]:
-        labelled, agreed = self._scored([original, *models], samples, self.has_labels(samples), True)
+        fault = None
+        try:
+            labelled, agreed = self._scored([original, *models], samples, self.has_labels(samples), True)
+        except SecateurError as error:  # the result is finished, and must not be lost for a bad label
+            (labelled, agreed), fault = self._scored([original, *models], samples, False, True), str(error)
         qualities: list[dict[str, Any]] = [{"samples": len(x)} for x in agreed]
-        if labelled and (fault := self._fault(labelled[0])):
+        if fault := fault or (self._fault(labelled[0]) if labelled else None):
             log.warning("the report has no %s on the labels, because %s", self.metric, fault)
             labelled, qualities = [], [x | {"label_fault": fault} for x in qualities]
         for quality, after in zip(qualities, labelled[1:], strict=False):

@@ -38,7 +38,7 @@ class Augmentation:
     ) -> Augmentation:
         """As much as is safe. `teacher_suffices` says that the loss can do without the targets."""
         example = samples.example()
-        if not settings.augment or not _is_images(example):
+        if not settings.augment or not _is_images(example) or (task.takes_targets and uses_targets):
             return cls()
         flip = example.inputs[0].shape[1] == 3 if settings.flip is None else settings.flip
         if teacher_suffices and task.has_few(samples):

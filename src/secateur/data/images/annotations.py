@@ -19,6 +19,8 @@ from secateur.data.images.preprocessing import Preprocessing
 from secateur.errors import SecateurError
 
 UNLABELLED = 255
+_BACKGROUND = "__background__"
+_HIGHEST_NUMBER = 200_000
 _PROBED_MASKS = 64
 _ASPECT_TOLERANCE = 0.03
 
@@ -62,6 +64,19 @@ class BoxAnnotations(Annotations):
     rows: list[np.ndarray]
     """For each image and box: its class, whether it is a crowd, and its corners as shares of the sides."""
     class_names: list[str] | None
+    numbers: list[int] | None = None
+    """The file's own for each class, if it has any."""
+
+    def after_background(self) -> list[str]:
+        """The names of a model that keeps class 0 for the background, as torchvision's do."""
+        count = 1 + int(max(rows[:, 0].max(initial=0) for rows in self.rows))
+        names = self.class_names or list(map(str, range(count)))
+        numbers = self.numbers or list(range(len(names)))
+        own = {number + (min(numbers) == 0): name for number, name in zip(numbers, names, strict=True)}
+        return [
+            _BACKGROUND,
+            *(own.get(number, "N/A") for number in range(1, min(max(own), _HIGHEST_NUMBER) + 1)),
+        ]
 
     def target(self, index: int, size: tuple[int, int], preprocessing: Preprocessing) -> dict[str, Any]:
         rows, frame = torch.tensor(self.rows[index]).float(), preprocessing.frame(*size)
@@ -77,6 +92,8 @@ class BoxAnnotations(Annotations):
 
     def for_model(self, class_names: Names, outputs: int | None) -> BoxAnnotations:
         labels = np.concatenate([rows[:, 0] for rows in self.rows]).astype(np.int64)
+        if self.class_names is None and class_names and class_names[0] == _BACKGROUND:
+            labels += 1
         labels = match_classes(
             self.source, labels, self.class_names, class_names, outputs, lambda _: self.source
         )

@@ -54,7 +54,9 @@ def _opened(path: Path, fields: dict[str, Any]) -> ImageSet:
         rows[image["id"]].append([labels[annotation["category_id"]], annotation.get("iscrowd", 0), *corners])
     names = [image["file_name"].replace("\\", "/") for image in images.values()]
     folder, tables = _folder_of(path, names[0]), [np.reshape(x, (-1, 6)) for x in rows.values()]
-    boxes = BoxAnnotations(str(path), tables, [str(category["name"]) for category in categories])
+    boxes = BoxAnnotations(
+        str(path), tables, [str(category["name"]) for category in categories], list(map(int, labels))
+    )
     return AnnotatedImages(str(path), [folder / name for name in names], boxes)
 
 

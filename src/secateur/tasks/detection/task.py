@@ -33,7 +33,8 @@ _MOVED_WEIGHT, _DOUBT_WEIGHT = 0.3, 2.3
 class Detection(Predictive[Boxes]):
     """A target has, for each image, a mapping with `boxes` (corners in pixels) and `labels`."""
 
-    name, metric, follows_size, useless = "detection", "mAP50-95", True, 0.5
+    name, metric, useless = "detection", "mAP50-95", 0.5
+    follows_size = is_sparse = True
 
     def __init__(self, decode: Decode | str | None = None) -> None:
         """`decode(output)` gives corners in pixels and scores, before suppression.
@@ -116,7 +117,9 @@ class Detection(Predictive[Boxes]):
         return [Boxes(*(x.cpu() for x in boxes)) for boxes in self._detections(output, seen, given)]
 
     def truths(self, target: Any) -> list[Boxes] | None:
-        return [Boxes(*(x.cpu() for x in Boxes.of(own))) for own in target] if has_boxes(target) else None
+        if not (has_boxes(target) and all("labels" in own for own in target)):
+            return None
+        return [Boxes(*(x.cpu() for x in Boxes.of(own))) for own in target]
 
     def as_truth(self, prediction: Boxes) -> Boxes:
         return prediction.among(prediction.scores > CONFIDENT)
