@@ -138,7 +138,12 @@ def at_equal_macs(case):
     score = Scorer(case)
     row = {"metric": score.task.metric, "whole": score(case.model)} | shrunk(case, score)
     for name, allow in (("channels", []), ("factors", ["factors"])):
-        options = {"task": case.task, "allow": allow, "test": score.test[:2].unlabelled()}
+        options = {
+            "task": case.task,
+            "method": case.method,
+            "allow": allow,
+            "test": score.test[:2].unlabelled(),
+        }
         result = secateur.prune(case.model, score.train.unlabelled(), keep_macs=KEEP, **options)
         row |= {name: score(result.model), f"{name}_seconds": result.report["seconds"]}
         print(row, flush=True)

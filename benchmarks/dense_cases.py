@@ -1,7 +1,7 @@
 """The detectors and dense models that `dense.py` prunes, with their tasks and data."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
@@ -10,8 +10,10 @@ from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 import secateur
+from secateur.calibration import EngineConfig
 from secateur.data import as_samples
 from secateur.data.images import ImageDataset, Preprocessing, open_annotated, open_splits
+from secateur.methods import Auto
 from secateur.models import read_weights
 from secateur.models.factory import defined_in
 from secateur.models.weights import fill
@@ -29,6 +31,7 @@ class Case:
     task: Task
     train: Dataset
     test: Dataset
+    method: Auto = field(default_factory=Auto)
 
 
 def coco(data, preprocessing, class_names=None):
@@ -45,7 +48,8 @@ def yolov5n(arguments):
 def detr(arguments):
     origin = lineage_of(model := secateur.build("hf:facebook/detr-resnet-50")).origin
     preprocessing = Preprocessing((256, 256), pad=True)
-    return Case(model, Detection(), *coco(arguments.data, preprocessing, origin.class_names))
+    two_views = Auto(config=EngineConfig(detector_samples=256))  # eight would take four times as long
+    return Case(model, Detection(), *coco(arguments.data, preprocessing, origin.class_names), two_views)
 
 
 def crops(data, count, side, channels):
