@@ -8,7 +8,7 @@ from secateur.settings import Settings
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Settings):
-    """The defaults were chosen on held-out images, with CIFAR ResNets, ImageNet ResNets and MobileNetV2."""
+    """The defaults were chosen on held-out images, with CIFAR and ImageNet ResNets, MobileNetV2 and YOLOv5n."""
 
     name: ClassVar[str] = "config"
 
@@ -40,6 +40,8 @@ class EngineConfig(Settings):
     """The same for its gradient moment, which has seen only one direction for each sample."""
     gradient_shrinkage: float = 0.1
     """Times the outputs for each sample: how far that moment's correlations are distrusted."""
+    detector_rank_weight: float = 0.33
+    """Of a rank's damage beside a channel's. In a detector, the refit undoes more of it."""
     resolution_samples: int = 64
     """For the damage from each smaller input."""
     resolution_weight: float = 0.3

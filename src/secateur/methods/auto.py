@@ -79,7 +79,8 @@ class Auto(Method, Settings):
         ranks = {x.result: RankDamage(x) for x in track(factors, "Ordering ranks")}
         watchers = {value: x.watch for value, x in ranks.items()}
         curves = damage_curves(calibration, job.task, samples[-held_out:], statistics, terms, watchers)
-        curves += [x.curve() for x in ranks.values()]
+        weight = config.detector_rank_weight if job.task.is_sparse else 1
+        curves += [weight * x.curve() for x in ranks.values()]
         shares = lasting_shares(graph, config.lasting_share, job.freedom.factors)
         damage = [curve * share for curve, share in zip(curves, shares, strict=True)]
         return _Scores(whole, statistics, importance, damage, factors, resolution)
