@@ -8,7 +8,7 @@ from secateur.settings import Settings
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig(Settings):
-    """The defaults were chosen on held-out images, with CIFAR and ImageNet ResNets, MobileNetV2 and YOLOv5n."""
+    """The defaults were chosen on held-out images, with ResNets, MobileNetV2 and YOLOv5n."""
 
     name: ClassVar[str] = "config"
 
