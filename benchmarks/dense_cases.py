@@ -47,7 +47,7 @@ def yolov5n(arguments):
 
 def detr(arguments):
     origin = lineage_of(model := secateur.build("hf:facebook/detr-resnet-50")).origin
-    preprocessing = Preprocessing((256, 256), pad=True)
+    preprocessing = Preprocessing((256, 256), squash=True)
     two_views = Auto(config=EngineConfig(detector_samples=256))  # eight would take four times as long
     return Case(model, Detection(), *coco(arguments.data, preprocessing, origin.class_names), two_views)
 

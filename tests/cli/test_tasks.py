@@ -6,6 +6,11 @@ import torch
 from detecting import squares
 from PIL import Image
 
+from secateur.cli import flags
+from secateur.cli.tasks import suited
+from secateur.data.images import Preprocessing
+from secateur.tasks import Detection
+
 DETECTING = Path(__file__).parents[1] / "detecting.py"
 PLAIN = ["--mean", "0", "--std", "1"]
 FACTORIES = """
@@ -85,3 +90,9 @@ def test_labels_of_another_task_are_refused(secateur, pictures):
     save("data/hr", pictures)
     model = ["nets.py:brightest", "--size", "8", *PLAIN, "--task", "segmentation"]
     assert "its labels are for restoration" in secateur("eval", *model, "--data", "data").error
+
+
+@pytest.mark.parametrize(("decoder", "flag"), [("detr", "squash"), ("ultralytics", "pad")])
+def test_a_detector_sees_the_whole_image_in_the_way_that_suits_it(decoder, flag):
+    found = suited(Preprocessing((32, 32)), Detection(decoder), flags.Model("any"))
+    assert {name for name in ("squash", "pad") if getattr(found, name)} == {flag}

@@ -47,5 +47,7 @@ def suited(preprocessing: Preprocessing, task: Task, options: flags.Model) -> Pr
         return replace(preprocessing, native=True)
     if not isinstance(task, Detection) or preprocessing.squash or preprocessing.pad or options.pad is False:
         return preprocessing
+    if isinstance(task.decode, str) and DECODERS[task.decode].in_shares and options.pad is None:
+        return replace(preprocessing, squash=True)  # DETR has only seen padding that a mask hides
     grey = None if any(preprocessing.mean) else _LETTERBOX_GREY
     return replace(preprocessing, pad=True, fill=grey if options.fill is None else options.fill)
