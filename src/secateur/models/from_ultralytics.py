@@ -163,4 +163,4 @@ def _with_classes(head: Any, fresh: Any) -> None:
             level[-1].bias = like[-1].bias
 
 
-BaseModel.load = _keeping_pruned(BaseModel.load)  # type: ignore[method-assign]
+BaseModel.load = _keeping_pruned(BaseModel.load)
