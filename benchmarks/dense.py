@@ -16,7 +16,6 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-import torch_pruning as tp
 from comparisons import markdown, write
 from dense_cases import CASES, yolov5n
 from peer import IMPORTANCES, Peer, Setting, macs
@@ -89,10 +88,7 @@ class DensePeer(Peer):
         recalibrate(model := copy.deepcopy(model), self.score.train[-count:])
         return model
 
-    def cut(self, setting, ratio, round_to):
-        model = copy.deepcopy(self.model)
-        for own, original in zip(model.parameters(), self.model.parameters(), strict=True):
-            own.grad = original.grad
+    def options(self, model, setting):
         # It cannot rewrite a stored width, so the layers of attention and of IMDN's splits stay whole too.
         stored = [x for x in model.modules() if hasattr(x, "head_dim") or hasattr(x, "distilled_channels")]
         split = [
@@ -101,17 +97,10 @@ class DensePeer(Peer):
             for name, x in block.named_children()
             if name in ("c1", "c2", "c3") or "proj" in name
         ]
-        tp.pruner.BasePruner(
-            model,
-            self.example,
-            IMPORTANCES[setting.importance](),
-            global_pruning=setting.is_global,
-            pruning_ratio=ratio,
-            max_pruning_ratio=0.95,
-            ignored_layers=[*map(model.get_submodule, self.fixed), *split],
-            output_transform=lambda output: tensors_in(output)[:2],
-        ).step()
-        return model.eval()
+        return {
+            "ignored_layers": [*map(model.get_submodule, self.fixed), *split],
+            "output_transform": lambda output: tensors_in(output)[:2],
+        }
 
 
 def with_batch_norms(model):

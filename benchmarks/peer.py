@@ -83,8 +83,7 @@ class Peer:
     def cut(self, setting, ratio, round_to):
         model = copy.deepcopy(self.model)
         for own, original in zip(model.parameters(), self.model.parameters(), strict=True):
-            own.grad = original.grad.clone()
-        ignored = [[layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]]
+            own.grad = None if original.grad is None else original.grad.clone()
         tp.pruner.BasePruner(
             model,
             self.example,
@@ -92,11 +91,15 @@ class Peer:
             global_pruning=setting.is_global,
             pruning_ratio=ratio,
             max_pruning_ratio=0.95,
-            ignored_layers=ignored + ([] if setting.cuts_streams else stream_writers(model)),
             round_to=round_to,
+            **self.options(model, setting),
         ).step()
         model.zero_grad()
         return model.eval()
+
+    def options(self, model, setting):
+        head = [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1]
+        return {"ignored_layers": [head, *([] if setting.cuts_streams else stream_writers(model))]}
 
 
 def stream_writers(model):

@@ -77,8 +77,7 @@ def _feed(flat: Flat, inputs: Sequence[torch.Tensor]) -> Feed:
 
 
 def _exported(by: Callable[..., Any], flat: Flat, form: Form, notes: str) -> bytes:
-    with evaluating(flat):  # a grid that a pass has cached would go into the file as a constant
-        outputs = numbered("output", len(tensors_in(flat(*flat.inputs(TRACED_SIZE)))))
+    outputs = numbered("output", len(_shapes(flat, flat.inputs(TRACED_SIZE))))
     with evaluating(flat):
         proto = by(flat, form, input_names=flat.input_names(), output_names=outputs, opset_version=form.opset)
     (opset,) = (x.version for x in proto.opset_import if not x.domain)
@@ -120,7 +119,7 @@ def _unflattened(input: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.T
 
 
 def _shapes(flat: Flat, inputs: Sequence[torch.Tensor]) -> list[torch.Size]:
-    with evaluating(flat):
+    with evaluating(flat):  # a grid that this pass cached would go into the file as a constant
         return [x.shape for x in tensors_in(flat(*(x.clone() for x in inputs)))]
 
 

@@ -6,12 +6,11 @@ from statistics import fmean
 
 from secateur.cli import flags
 from secateur.data.images import Preprocessing
+from secateur.data.images.preprocessing import LETTERBOX_GREY
 from secateur.errors import SecateurError
 from secateur.models.factory import defined_in, is_factory
 from secateur.tasks import Detection, Restoration, Task, task_named
 from secateur.tasks.detection.decoders import DECODERS
-
-_LETTERBOX_GREY = 114
 
 
 def named_task(name: str, options: flags.Model, preprocessing: Preprocessing) -> Task:
@@ -49,5 +48,5 @@ def suited(preprocessing: Preprocessing, task: Task, options: flags.Model) -> Pr
         return preprocessing
     if isinstance(task.decode, str) and DECODERS[task.decode].in_shares and options.pad is None:
         return replace(preprocessing, squash=True)  # DETR has only seen padding that a mask hides
-    grey = None if any(preprocessing.mean) else _LETTERBOX_GREY
+    grey = None if any(preprocessing.mean) else LETTERBOX_GREY
     return replace(preprocessing, pad=True, fill=grey if options.fill is None else options.fill)

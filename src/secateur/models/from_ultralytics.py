@@ -15,13 +15,14 @@ from ultralytics.nn.modules import Conv, Detect, DWConv, RepConv, RepVGGDW
 from ultralytics.nn.tasks import BaseModel
 
 from secateur.data.images import Preprocessing
+from secateur.data.images.preprocessing import LETTERBOX_GREY
 from secateur.errors import SecateurError
 from secateur.graph import copy_of
 from secateur.models.hosts import Host
 from secateur.models.origin import Origin
 
 CHECKPOINT = "yolo.pt"  # as model.pt, its export would replace the model.onnx that was timed
-_LETTERBOX = {"mean": (0, 0, 0), "std": (1, 1, 1), "pad": True, "fill": 114}
+_LETTERBOX = {"mean": (0, 0, 0), "std": (1, 1, 1), "pad": True, "fill": LETTERBOX_GREY}
 _CLASS_HEADS = ("cv3", "one2one_cv3")
 
 

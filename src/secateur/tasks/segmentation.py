@@ -121,7 +121,9 @@ def _first_map(output: Any) -> torch.Tensor | None:
 
 
 def _scores(output: Any) -> torch.Tensor:
-    return next(x for x in floats_in(output) if x.ndim == 4)
+    scores = _first_map(output)
+    assert scores is not None  # `adapt` has seen one
+    return scores
 
 
 def _resized(logits: torch.Tensor, size: Size) -> torch.Tensor:

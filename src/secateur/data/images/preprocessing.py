@@ -12,6 +12,7 @@ from secateur.data.images.decoding import MAX_PIXELS, grey_or_rgb
 from secateur.errors import SecateurError
 
 MAX_SIDE = 4096
+LETTERBOX_GREY = 114
 _FILTERS = {resampling.name.lower(): resampling for resampling in Image.Resampling}
 
 
