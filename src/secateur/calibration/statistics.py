@@ -17,6 +17,8 @@ from secateur.data import Samples
 from secateur.graph import Consumer, ExecutionPath, Layer, Run, offsets
 from secateur.graph.recurrent import recurrence
 
+_WIDE, _WELL_CONDITIONED = 1024, 0.02
+
 
 class InputStats:
     """The channels that flow into one consumer, as rows of a table."""
@@ -61,26 +63,40 @@ class InputStats:
     def finish(self) -> None:
         if self.can_compensate:
             self.covariance = mirrored(self.covariance)
-        outer = torch.outer if self.can_compensate else torch.mul
-        origin = torch.zeros_like(self.mean) if self._origin is None else self._origin
-        origin, total = origin.double(), self.mean.double()
-        raw = self.covariance + outer(origin, total) + outer(total + self.rows * origin, origin)
-        total = distributed.total(total + self.rows * origin)
-        self.rows = sum(distributed.gathered(self.rows))
-        mean = total / max(self.rows, 1) * self.centred
-        self.mean = mean.float()
-        self.covariance = (distributed.total(raw) / max(self.rows, 1) - outer(mean, mean)).float()
+        origin = (torch.zeros_like(self.mean) if self._origin is None else self._origin).double()
+        own_rows, own_total, self.rows = self.rows, self.mean.double(), sum(distributed.gathered(self.rows))
+        mean = distributed.total(own_total + own_rows * origin) / max(self.rows, 1) * self.centred
+        # From this process's origin to the mean of all.
+        shift = origin - mean
+        left, right = torch.stack([shift, own_total]), torch.stack([own_total + own_rows * shift, shift])
+        moment = self.covariance.double()
+        moment = moment.addmm_(left.T, right) if self.can_compensate else moment + (left * right).sum(0)
+        self.mean, self.covariance = mean.float(), distributed.total(moment).div_(max(self.rows, 1)).float()
         require_finite(self.covariance)
 
-    def damped_covariance(self) -> torch.Tensor:
-        """Shrunk towards its diagonal as far as the rows are too few, so that it has an inverse."""
+    @property
+    def shrinkage(self) -> float:
+        """How far the covariance is drawn towards its diagonal, for want of rows."""
         assert self.layer is not None
-        per_group = len(self.units) // self.layer.groups
-        group = torch.arange(len(self.units), device=self.covariance.device) // per_group
-        covariance = self.covariance.double() * (group[:, None] == group)
+        return len(self.units) // self.layer.groups / max(self.rows, 1) + self.config.damping
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """To solve in. A wide covariance takes long, and is often shrunk enough for single precision."""
+        is_safe = len(self.units) >= _WIDE and self.shrinkage >= _WELL_CONDITIONED
+        return torch.float32 if is_safe else torch.float64
+
+    def damped_covariance(self) -> torch.Tensor:
+        """It has an inverse."""
+        assert self.layer is not None
+        covariance = self.covariance.to(self.dtype, copy=True)
+        if self.layer.groups > 1:
+            group = (
+                torch.arange(len(self.units), device=covariance.device) * self.layer.groups // len(self.units)
+            )
+            covariance *= group[:, None] == group
         variance = covariance.diagonal().clamp_(min=0)
-        damping = self.config.damping
-        variance += (variance + damping * variance.mean() + 1e-20) * (per_group / max(self.rows, 1) + damping)
+        variance += (variance + self.config.damping * variance.mean() + 1e-20) * self.shrinkage
         return covariance
 
 

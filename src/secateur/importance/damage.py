@@ -10,6 +10,7 @@ curve. Cutting and running the model for each group and width would take thousan
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -83,17 +84,19 @@ class Terms:
         if not stats.can_compensate:
             return cls(torch.from_numpy(turns).to(device))
         columns = np.argsort(turns, kind="stable")[(turns == 0).sum() :]
-        analysis, synthesis = [], []
-        for part in np.split(columns, np.flatnonzero(np.diff(graph.owners[stats.units[columns]])) + 1):
-            rows = curvature.precision[part].double()
-            factor = torch.linalg.cholesky(rows[:, part])
-            identity = torch.eye(len(stats.units), dtype=rows.dtype, device=device)[part]
-            analysis.append(torch.linalg.solve_triangular(factor, rows, upper=False))
-            synthesis.append(torch.linalg.solve_triangular(factor, identity, upper=False))
-        return cls(
-            torch.from_numpy(turns[columns]).to(device),
-            *(torch.cat(x).T.float() for x in (analysis, synthesis)),
-        )
+        analysis, synthesis = stats.mean.new_zeros(2, len(columns), len(stats.units))
+        starts = np.flatnonzero(np.diff(graph.owners[stats.units[columns]], prepend=-2, append=-2))
+        for start, end in pairwise(starts):  # each group's terms
+            own, others = columns[start:end], np.setdiff1d(np.arange(len(stats.units)), columns[start:end])
+            rows = curvature.precision.index_select(0, place := torch.from_numpy(own).to(device))
+            factor = torch.linalg.cholesky(rows.index_select(1, place).double()).to(stats.dtype)
+            solve = partial(torch.linalg.solve_triangular, factor, upper=False)
+            analysis[start:end].index_copy_(1, place, factor.T.float().contiguous())
+            analysis[start:end, others] = solve(rows[:, others].to(factor)).float()
+            synthesis[start:end].index_copy_(
+                1, place, solve(torch.eye(len(own)).to(factor)).float().contiguous()
+            )
+        return cls(torch.from_numpy(turns[columns]).to(device), analysis.T, synthesis.T)
 
 
 def _add_change(

@@ -45,17 +45,26 @@ class Problem:
 
     def among(self, channels: np.ndarray) -> Problem:
         columns = self._columns(channels)
-        p, q = (x.index_select(1, columns).index_select(2, columns) for x in (self.p, self.q))
+        p, q = (x[:, columns[:, None], columns] for x in (self.p, self.q))
         return Problem(p, q, self.width)
 
     def remove(self, channels: np.ndarray) -> None:
         gone = self._columns(channels)
-        p_rows, q_rows = self.p[:, gone], self.q[:, gone]
-        u = torch.linalg.solve_ex(p_rows[:, :, gone], p_rows).result
-        v = q_rows - q_rows[:, :, gone] @ u / 2
-        self.p.baddbmm_(u.mT, p_rows, alpha=-1)
-        self.q.baddbmm_(torch.cat([u, v], 1).mT, torch.cat([v, u], 1), alpha=-1)
+        self._update(self, gone, slice(None))
         self.p[:, gone, gone] = 1  # it stays invertible
+
+    def without(self, channels: np.ndarray, others: np.ndarray) -> Problem:
+        """That of the `others`, once these channels have gone."""
+        self._update(rest := self.among(others), self._columns(channels), self._columns(others))
+        return rest
+
+    def _update(self, rest: Problem, gone: torch.Tensor, columns: torch.Tensor | slice) -> None:
+        """`rest` has these columns."""
+        p_rows, q_rows = self.p[:, gone], self.q[:, gone]
+        u = torch.linalg.solve_ex(p_rows[:, :, gone], p_rows[:, :, columns]).result
+        v = q_rows[:, :, columns] - q_rows[:, :, gone] @ u / 2
+        rest.p.baddbmm_(u.mT, p_rows[:, :, columns], alpha=-1)
+        rest.q.baddbmm_(torch.cat([u, v], 1).mT, torch.cat([v, u], 1), alpha=-1)
 
     def _columns(self, channels: np.ndarray) -> torch.Tensor:
         columns = channels[:, None] * self.width + np.arange(self.width)
@@ -87,8 +96,7 @@ def _order(channels: Channels) -> np.ndarray:
                 chosen.append(pool[best])
         order += remaining[chosen].tolist()
         others = np.setdiff1d(np.arange(len(remaining)), chosen)
-        problem.remove(np.array(chosen))
-        problem, remaining = problem.among(others), remaining[others]
+        problem, remaining = problem.without(np.array(chosen), others), remaining[others]
     return np.array(order)
 
 
@@ -97,12 +105,16 @@ def _problem(group: Group, consumers: list[Curvature]) -> Problem:
     places = [group.positions(x.stats.units) for x in consumers]
     width = max([1, *(int(np.bincount(channels[channels >= 0]).max()) for channels in places)])
     device = consumers[0].grad_moment.device if consumers else None
-    p = torch.eye(group.size * width, dtype=torch.float64, device=device).repeat(len(consumers), 1, 1)
+    dtype = torch.float32 if all(x.stats.dtype == torch.float32 for x in consumers) else torch.float64
+    p = torch.eye(group.size * width, dtype=dtype, device=device).repeat(len(consumers), 1, 1)
     q = torch.zeros_like(p)
     for index, (consumer, channels) in enumerate(zip(consumers, places, strict=True)):
         columns = np.argsort(channels, kind="stable")[(channels < 0).sum() :]
         ranked = channels[columns]
         slots = torch.from_numpy(ranked * width + np.arange(len(ranked)) - np.searchsorted(ranked, ranked))
-        p[index, slots[:, None], slots] = consumer.precision[columns][:, columns].double()
-        q[index, slots[:, None], slots] = consumer.grad_moment[columns][:, columns].double()
+        for matrix, given in ((p[index], consumer.precision), (q[index], consumer.grad_moment)):
+            if len(matrix) == len(given) == len(slots) and np.array_equal(slots, columns):
+                matrix.copy_(given)
+            else:
+                matrix[slots[:, None], slots] = given[columns][:, columns].to(dtype)
     return Problem(p, q, width)

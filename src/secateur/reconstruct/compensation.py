@@ -48,15 +48,20 @@ def compensate(model: nn.Module, graph: Graph, statistics: Statistics, stays: np
         layer, kept = stats.layer, torch.from_numpy(stays[stats.units]).to(stats.mean.device)
         if layer is None or not stats.can_compensate or kept.all():
             continue
-        # Row j of `mix` gives channel j, less its mean, in terms of the kept ones.
-        mix = stats.covariance.new_zeros(len(kept), len(kept))
-        mix[:, kept] = _prediction(stats, kept).float()
-        weight, per_group = as_blocks(tensors[layer.weight], layer), len(kept) // layer.groups
+        # Row j of `mix` gives lost channel j, less its mean, in terms of the kept ones.
+        mix, weight = _prediction(stats, kept).float()[~kept], as_blocks(tensors[layer.weight], layer)
         if stats.centred:
-            with_offset[layer.weight].add(model, _response(weight, stats.mean - mix @ stats.mean))
-        blocks = mix.view(layer.groups, per_group, layer.groups, -1).diagonal(0, 0, 2)
-        by_channel = weight.reshape(*weight.shape[:2], per_group, -1)
-        weight.copy_(torch.einsum("goct,ckg->gokt", by_channel, blocks).reshape(weight.shape))
+            unexplained = torch.zeros_like(stats.mean).masked_scatter_(
+                ~kept, stats.mean[~kept] - mix @ stats.mean[kept]
+            )
+            with_offset[layer.weight].add(model, _response(weight, unexplained))
+        by_channel = weight.reshape(*weight.shape[:2], len(kept) // layer.groups, -1).clone()
+        # Each group of a grouped layer loses as many, and predicts them from its own.
+        blocks = mix.view(layer.groups, -1, layer.groups, mix.shape[1] // layer.groups).diagonal(0, 0, 2)
+        rows = by_channel.transpose(1, 2)
+        lost = rows[~kept.view(layer.groups, -1)].unflatten(0, (layer.groups, -1))
+        rows[kept.view(layer.groups, -1)] += torch.einsum("gcot,ckg->gkot", lost, blocks).flatten(0, 1)
+        weight.copy_(by_channel.reshape(weight.shape))
 
 
 def merge_channels(stats: InputStats, weight: torch.Tensor, kept: torch.Tensor) -> torch.Tensor:
@@ -68,7 +73,7 @@ def merge_channels(stats: InputStats, weight: torch.Tensor, kept: torch.Tensor) 
     by_channel = weight.transpose(0, 1).flatten(1)
     likeness = product(by_channel, by_channel.T).double()
     likeness.diagonal().add_(stats.config.merge_damping * likeness.diagonal().mean() + 1e-30)
-    prediction = _prediction(stats, kept)
+    prediction = _prediction(stats, kept).double()
     weighted = prediction.T @ likeness
     best = torch.linalg.solve(weighted @ prediction, weighted).T
     best[kept] -= torch.eye(best.shape[1], device=best.device)
