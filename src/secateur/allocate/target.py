@@ -23,7 +23,7 @@ class Target:
     blocks: Sequence[Block] = ()
     """Those that may go whole."""
     graded: bool = False
-    """Round narrow groups and deep cuts more finely than `round_to`, since each channel then matters more."""
+    """Round narrow groups, ranks and deep cuts more finely than `round_to`: each channel matters more."""
     by_rates: bool = False
     """Graded widths must follow each group's rate, which a step of 8 cannot in a group under 32."""
     smaller: Mapping[Resize, Cost] = field(default_factory=dict)
@@ -66,15 +66,15 @@ class Target:
         return max(self.cost.whole / 2, self.cost(np.array([x[-1] for x in self._options(fine=False)], int)))
 
     def _options(self, fine: bool) -> list[np.ndarray]:
-        def widths(group: Group) -> list[int]:
+        def widths(group: Group, is_rank: bool) -> list[int]:
             if not self.graded:
                 return group.widths(self.round_to)
-            narrow = 128 if fine else 32 if self.by_rates else 0
+            narrow = 128 if fine or is_rank else 32 if self.by_rates else 0
             multiple = 16 if group.size >= 256 else 4 if group.size < narrow else 8
             rounded = set(group.widths(min(self.round_to, multiple)))
             return [x for x in group.widths() if x in rounded or x == 4 or (fine and x < 16)]
 
-        return [np.array(widths(group)) for group in self.cost.groups]
+        return [np.array(widths(x, n >= len(self.graph.groups))) for n, x in enumerate(self.cost.groups)]
 
     @property
     def narrowest(self) -> np.ndarray:

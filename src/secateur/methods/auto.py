@@ -79,9 +79,10 @@ class Auto(Method, Settings):
         ranks = {x.result: RankDamage(x) for x in track(factors, "Ordering ranks")}
         watchers = {value: x.watch for value, x in ranks.items()}
         curves = damage_curves(calibration, job.task, samples[-held_out:], statistics, terms, watchers)
-        weight = config.detector_rank_weight if job.task.is_sparse else 1
+        for_detector = config.detector_rank_weight, config.detector_lasting_share
+        weight, lasting = for_detector if job.task.is_sparse else (1, config.lasting_share)
         curves += [weight * x.curve() for x in ranks.values()]
-        shares = lasting_shares(graph, config.lasting_share, job.freedom.factors)
+        shares = lasting_shares(graph, lasting, job.freedom.factors)
         damage = [curve * share for curve, share in zip(curves, shares, strict=True)]
         return _Scores(whole, statistics, importance, damage, factors, resolution)
 
