@@ -162,7 +162,7 @@ def at_equal_speed(case, out):
         [name, 320, times[0] / own, score(OnnxModel(file))]
         for (name, file), own in zip(files.items(), times, strict=False)
     ]
-    for step in result.report["ladder"]:
+    for step in (x for x in result.report["ladder"] if x["name"] != "cut"):
         speed = times[0] / times[-1] if step["name"] == "result" else step["latency"]["speedup"]
         rows.append(
             [f"Secateur: {step['name']}", step["input_size"][0], speed, step["quality"]["metric"]["after"]]

@@ -25,3 +25,10 @@ def shown_by(display: Display | None) -> Iterator[None]:
         yield
     finally:
         _display.reset(token)
+
+
+@contextmanager
+def working_on(description: str) -> Iterator[None]:
+    """For a long step that has no parts to count."""
+    for _ in track(range(1), description):
+        yield

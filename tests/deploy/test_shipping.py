@@ -69,7 +69,7 @@ def test_one_file_is_timed_scored_exported_and_saved(model, tmp_path, precision)
     )
     torch.testing.assert_close(seen[-1], scores)
     assert torch.allclose(result.model(images), scores, atol=1e-5) == (precision == "float32")
-    steps = ["precision"] * (precision != "float32") + ["input", "result"]
+    steps = ["input", "result"] if precision == "float32" else ["precision", "input", "cut", "result"]
     assert [step["name"] for step in result.report["ladder"]] == steps
     assert "What pruning bought" in (tmp_path / "out/report.html").read_text()
 

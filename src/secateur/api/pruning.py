@@ -115,8 +115,8 @@ def prune(
         builder.scored(finished.executable, finished.model, resize),
         timing.after,
     )
-    speedup = timing.after.speedup if budget.kind == "speedup" or resize.size else None
-    ladder = [*(rungs(job, builder, speedup) if finished.plan.transforms else ()), own]
+    is_cut, by_speed = bool(finished.plan.transforms), budget.kind == "speedup"
+    ladder = [*(rungs(job, builder, finished.model, resize, own, by_speed) if is_cut else ()), own]
     scores = evaluator(*(rung.scored for rung in ladder))
     report = scores[-1] | summarise(model, result, job, finished, timing)
     report["ladder"] = (

@@ -18,6 +18,7 @@ from secateur.distributed import rank
 from secateur.errors import SecateurError
 from secateur.graph import evaluating
 from secateur.models import Origin
+from secateur.progress import working_on
 from secateur.storage import write_file
 from secateur.storage.atomic import check_file
 
@@ -62,7 +63,7 @@ def exported(
     flat: Flat, backend: Backend, notes: str, name: str, opset: int | None
 ) -> tuple[Executable, float]:
     """The freest file that agrees with PyTorch, and its largest relative difference."""
-    with exporting(flat.model, name):
+    with working_on("Exporting"), exporting(flat.model, name):
         if flat.example.listed:
             raise SecateurError("its input is a list, which has no batch axis")
         growths = flat.other_sizes()
@@ -83,7 +84,7 @@ def exported(
 
 def exported_like(flat: Flat, other: Executable, notes: str) -> Executable:
     """Unchecked, for a model that differs from the other's only in its widths or its weights."""
-    with exporting(flat.model, "ONNX"):
+    with working_on("Exporting"), exporting(flat.model, "ONNX"):
         file = other.form.exporter and other.form.exporter(flat, other.form, notes)
     return Executable(flat, file, flat.precision, form=other.form)
 

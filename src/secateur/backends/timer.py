@@ -15,6 +15,7 @@ import numpy as np
 
 from secateur.backends.timing import Latency, summary
 from secateur.errors import SecateurError, first_line
+from secateur.progress import track
 
 Timer = Callable[[str], float] | str | os.PathLike[str] | Sequence[str]
 """A function of an ONNX file's path, or a command to which that is appended. It gives milliseconds."""
@@ -35,7 +36,7 @@ def benchmark_files(timer: Timer, files: Sequence[bytes], seconds: float, timeou
         paths = [Path(folder, f"model-{place}.onnx") for place in range(len(files))]
         for path, file in zip(paths, files, strict=True):
             path.write_bytes(file)
-        rounds = range(max(1, round(_ROUNDS_PER_SECOND * seconds)))
+        rounds = track(range(max(1, round(_ROUNDS_PER_SECOND * seconds))), "Timing")
         columns = np.array([[_milliseconds(timer, str(x), timeout) for x in paths] for _ in rounds]).T / 1000
     return [summary(column, columns[0]) for column in columns]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secateur.backends.base import Runner
+from secateur.progress import track
 
 MIN_ROUNDS = 9
 _WARM_UP_CALLS = 3
@@ -38,11 +39,12 @@ def benchmark(
     turn = max(_TURN_SECONDS, *warm)
     order, shuffler = list(range(len(runners))), random.Random(0)
     rounds: list[list[float]] = []
-    end = clock() + seconds
-    while len(rounds) < MIN_ROUNDS or clock() < end:
-        shuffler.shuffle(order)  # a fixed order could fall into step with a periodic load
-        times = {i: _seconds_per_call(runners[i], turn - warm[i] / 2, clock) for i in order}
-        rounds.append([times[i] for i in sorted(times)])
+    start = clock()
+    for least in track(range(1, MIN_ROUNDS + 1), "Timing"):
+        while len(rounds) < least or clock() < start + seconds * least / MIN_ROUNDS:
+            shuffler.shuffle(order)  # a fixed order could fall into step with a periodic load
+            times = {i: _seconds_per_call(runners[i], turn - warm[i] / 2, clock) for i in order}
+            rounds.append([times[i] for i in sorted(times)])
     columns = np.array(rounds).T
     return [summary(column, columns[0]) for column in columns]
 

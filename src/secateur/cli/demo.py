@@ -1,6 +1,8 @@
 """`secateur demo`."""
 
 from dataclasses import replace
+from itertools import count
+from pathlib import Path
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -8,6 +10,7 @@ from sklearn.datasets import load_digits
 import secateur
 from secateur import storage
 from secateur.api.training import train
+from secateur.backends import Runtime
 from secateur.cli import flags
 from secateur.cli.session import Answer, saved_in, signed
 from secateur.data.images import ImageDataset, Preprocessing, from_arrays
@@ -18,32 +21,40 @@ _PREPROCESSING = Preprocessing((16, 16), mean=(0.3,), std=(0.35,))
 
 
 def run(output: flags.OptionalOutput) -> Answer:
-    if output.out is not None:
-        storage.check_writable(output.out, output.force)
+    folder = output.out or _unused_folder()
+    storage.check_writable(folder, output.force)
     digits = load_digits()
     pixels, names = (digits.images * 255 / 16).astype(np.uint8), [str(digit) for digit in range(10)]
     order = np.random.default_rng(0).permutation(len(pixels))
     test, images = (from_arrays(pixels[x], digits.target[x], names) for x in np.split(order, [_HELD_OUT]))
+
     model = train(
         "cifar:resnet20",
         images,
+        width=2,
         channels=1,
         preprocessing=vars(_PREPROCESSING),
-        training=Training(epochs=8, batch_size=32),
+        training=Training(epochs=4, batch_size=32),
     ).model
     result = secateur.prune(
         model,
         ImageDataset(images, _PREPROCESSING, labelled=False),
         test=ImageDataset(test, _PREPROCESSING),
-        keep_macs=0.5,
+        keep_macs=0.3,
+        round_to=16,
+        runtime=Runtime(precision="int8"),
     )
     result = replace(result, report=signed(result.report))
-    if output.out is not None:
-        result.save(output.out, force=output.force)
-    (table,) = result.tables()
+    result.save(folder, force=output.force)
+
+    first, *others = result.tables()
     story = (
-        f"Trained on {len(images):,} of scikit-learn's handwritten digits, then pruned with no labels "
-        "and no more training."
+        f"Trained on {len(images):,} of scikit-learn's handwritten digits, then pruned and quantised with no "
+        "labels and no more training."
     )
-    hint = [] if output.out else ["Add `--out demo` to save the model and its report."]
-    return Answer(result.report, saved_in(output.out, [replace(table, notes=[story, *table.notes, *hint])]))
+    return Answer(result.report, saved_in(folder, [replace(first, notes=[story, *first.notes]), *others]))
+
+
+def _unused_folder() -> Path:
+    names = (Path("secateur-demo" if turn == 1 else f"secateur-demo-{turn}") for turn in count(1))
+    return next(folder for folder in names if not folder.exists())

@@ -37,7 +37,7 @@ def display_on(stream: TextIO) -> Iterator[Display]:
         TimeRemainingColumn(),
     )
     with Progress(*columns, console=Console(file=stream), transient=True, refresh_per_second=4) as bars:
-        bars.add_task("Working", total=None)  # a sign of life during an export, which has no steps to count
+        bars.add_task("Working", total=None)  # a sign of life between the steps
         yield partial(_bar, bars)
 
 

@@ -61,6 +61,10 @@ class Builder:
     def finished(self, model: nn.Module, resize: Resize) -> Executable:
         return self._lowered(self._float32(model, resize), model, resize)
 
+    def unrounded(self, model: nn.Module, resize: Resize) -> Executable:
+        """In float32, to be timed and not to be shipped."""
+        return exported_like(Flat(model, resize(self._job.example)), self.original, "{}")
+
     def draft(self, model: nn.Module, example: Batch) -> Executable:
         """As fast as the finished one will be, whatever the weights are. Its outputs mean nothing."""
         executable = exported_like(Flat(model, example, self.uncut.flat.dtype), self.uncut, "{}")

@@ -1,4 +1,4 @@
-"""What users could have had without pruning: the precision alone, and a smaller input alone."""
+"""What each change brings alone: the precision, a smaller input, and the cut."""
 
 import logging
 from bisect import bisect_left
@@ -28,28 +28,31 @@ class Rung:
     latency: Latency
 
 
-def rungs(job: Job, builder: Builder, speedup: float | None) -> list[Rung]:
-    """The input is the largest that gives this `speedup`, or else the smallest."""
+def rungs(
+    job: Job, builder: Builder, pruned: nn.Module, resize: Resize, result: Rung, by_speed: bool
+) -> list[Rung]:
+    """Those below the `result`. The smaller input is the largest that is as fast, or else the smallest."""
 
     def rung(name: str, executable: Executable, model: nn.Module, resize: Resize) -> Rung:
         latency = builder.time(executable, _SECONDS).after
         return Rung(name, executable, builder.scored(executable, model, resize), latency)
 
+    def is_as_fast(resize: Resize) -> bool:
+        timing = builder.time(builder.draft(job.model, resize(job.example)))
+        return timing.after.speedup >= _AS_FAST * result.latency.speedup
+
     found = []
     if builder.uncut.precision != "float32":
         found.append(rung("precision", builder.uncut, job.model, Resize()))
-    if speedup and (sizes := _sizes(job)):
-
-        def is_as_fast(resize: Resize) -> bool:
-            timing = builder.time(builder.draft(job.model, resize(job.example)))
-            return timing.after.speedup >= _AS_FAST * speedup
-
-        try:
-            resize = sizes[bisect_left(sizes[:-1], True, key=is_as_fast)]
-            resize.install(model := copy_of(job.model))
-            found.append(rung("input", builder.finished(model, resize), model, resize))
-        except SecateurError as error:  # the result is finished, and must not be lost for a comparison
-            log.warning("the report has no step for a smaller input: %s", error)
+    try:
+        if (by_speed or resize.size) and (sizes := _sizes(job)):
+            smaller = sizes[bisect_left(sizes[:-1], True, key=is_as_fast)]
+            smaller.install(model := copy_of(job.model))
+            found.append(rung("input", builder.finished(model, smaller), model, smaller))
+        if result.executable.precision != "float32":
+            found.append(rung("cut", builder.unrounded(pruned, resize), pruned, resize))
+    except SecateurError as error:  # the result is finished, and must not be lost for a comparison
+        log.warning("a step of the report's ladder is left out: %s", error)
     return found
 
 

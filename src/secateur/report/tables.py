@@ -11,7 +11,12 @@ from secateur.wording import change, count, rounded, size
 Report = Mapping[str, Any]
 
 SOURCES = {"test": "test samples", "val": "validation samples", "spare": "samples held out of the data"}
-_STEPS = {"precision": "Precision alone", "input": "A smaller input alone", "result": "The result"}
+_STEPS = {
+    "precision": "Precision alone",
+    "input": "A smaller input alone",
+    "cut": "The result in float32",
+    "result": "The result",
+}
 _COSTS = (
     ("MACs", "macs", count),
     ("Parameters", "parameters", count),
