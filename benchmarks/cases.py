@@ -15,6 +15,16 @@ SPECS = {
     "mobilenetv3": "timm:mobilenetv3_large_100.ra_in1k",
     "efficientnet": "timm:efficientnet_b0.ra_in1k",
 }
+TITLES = {
+    "resnet20": "ResNet-20",
+    "resnet56": "ResNet-56",
+    "resnet18": "ResNet-18",
+    "resnet50": "ResNet-50",
+    "mobilenetv2": "MobileNetV2",
+    "resnet18-tv": "ResNet-18, `tv_in1k`",
+    "mobilenetv3": "MobileNetV3-Large",
+    "efficientnet": "EfficientNet-B0",
+}
 
 
 def open_case(data, name):

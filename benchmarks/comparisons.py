@@ -1,4 +1,4 @@
-"""What the benchmarks of the methods share: tables of `secateur.compare`'s results."""
+"""The benchmarks' tables, and the files in which they keep their results."""
 
 import json
 
@@ -35,5 +35,16 @@ def widths_table(comparison, rows):
 def write(folder, name, results, text):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / f"{name}.json").write_text(json.dumps(results, indent=1))
+    write_table(folder, name, text)
+
+
+def write_table(folder, name, text):
+    """For `publish.py`."""
     (folder / f"{name}.md").write_text(text)
     print(f"{name}\n\n{text}", flush=True)
+
+
+def earlier(folder, name):
+    """What an interrupted run has written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return json.loads(file.read_text()) if (file := folder / f"{name}.json").exists() else {}

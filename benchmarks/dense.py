@@ -8,7 +8,6 @@ Run `int8` on an idle machine. A second run keeps the cases that are done.
 
 import argparse
 import copy
-import json
 import time
 from contextlib import suppress
 from itertools import product
@@ -16,7 +15,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from comparisons import markdown, write
+from comparisons import earlier, markdown, write, write_table
 from dense_cases import CASES, yolov5n
 from peer import IMPORTANCES, Peer, Setting, macs
 from recalibration import recalibrate
@@ -33,6 +32,18 @@ from secateur.transforms import Resize
 KEEP = 0.75
 TIMES_STOCK = 1.5
 CHOOSING = 32
+TITLES = {
+    "yolov5n": "YOLOv5n, 320 pixels",
+    "detr": "DETR-ResNet-50, 256 pixels",
+    "dncnn": "DnCNN, noise of 25 grey levels",
+    "imdn": "IMDN, ×4",
+    "segmenter": "A small U-Net",
+}
+STEPS = {
+    "precision": "Secateur's INT8 alone",
+    "input": "The same, on a smaller input",
+    "result": "The result",
+}
 
 
 class Scorer:
@@ -150,7 +161,7 @@ def at_equal_speed(case, out):
     score, plain = Scorer(case), out / "yolov5n.onnx"
     secateur.export(case.model, case.train, plain, force=True)
     files = {"float32": plain}
-    for name, operators in (("stock INT8", None), ("stock INT8, convolutions only", ["Conv"])):
+    for name, operators in (("Stock INT8", None), ("Stock INT8, of the convolutions alone", ["Conv"])):
         files[name] = stock_int8(plain, out / f"{name}.onnx", score.train, op_types_to_quantize=operators)
     times = milliseconds(files.values(), [(320, 320)] * 3)
     options = {"task": case.task, "runtime": INT8, "allow": "all", "test": score.test}
@@ -162,11 +173,9 @@ def at_equal_speed(case, out):
         [name, 320, times[0] / own, score(OnnxModel(file))]
         for (name, file), own in zip(files.items(), times, strict=False)
     ]
-    for step in (x for x in result.report["ladder"] if x["name"] != "cut"):
+    for step in (x for x in result.report["ladder"] if x["name"] in STEPS):
         speed = times[0] / times[-1] if step["name"] == "result" else step["latency"]["speedup"]
-        rows.append(
-            [f"Secateur: {step['name']}", step["input_size"][0], speed, step["quality"]["metric"]["after"]]
-        )
+        rows.append([STEPS[step["name"]], step["input_size"][0], speed, step["quality"]["metric"]["after"]])
     return {
         "rows": rows,
         "asked": speedup,
@@ -175,20 +184,21 @@ def at_equal_speed(case, out):
     }
 
 
-def tables(found):
-    def line(name, x):
-        peer = "fails" if x["peer"] is None else f"{x['peer']:.2f}, {x['setting']}"
-        smaller = f"{x['smaller']:.2f}, {x['side']} px, {x['smaller_macs']:.0%}"
-        own = (f"{x[key]:.2f}, {x[f'{key}_seconds']:.0f} s" for key in ("channels", "factors"))
-        return [name, x["metric"], f"{x['whole']:.2f}", *own, peer, smaller]
+def table(found, names=TITLES):
+    def line(title, row):
+        def shown(key):
+            return "fails" if row[key] is None else f"{row[key]:.{2 if row['metric'] == 'PSNR' else 1}f}"
 
-    header = ["Model", "Figure", "Unpruned", "Channels", "With factors", "Torch-Pruning", "A smaller input"]
-    text = markdown(header, (line(name, x) for name, x in found.items() if name != "int8"))
-    speeds = (
-        [name, side, f"{speed:.2f}×", f"{score:.2f}"]
-        for name, side, speed, score in found.get("int8", {}).get("rows", ())
-    )
-    return f"{text}\n{markdown(['File', 'Input', 'Speed', 'mAP50-95'], speeds)}"
+        smaller = f"{shown('smaller')}, at {row['smaller_macs']:.0%} of the MACs"
+        return [title, row["metric"], *map(shown, ("whole", "channels", "factors", "peer")), smaller]
+
+    header = ["Model", "Figure", "Unpruned", "Channels", "With `factors`", "Torch-Pruning", "A smaller input"]
+    return markdown(header, (line(TITLES[name], found[name]) for name in names if name in found))
+
+
+def speed_table(found):
+    lines = ([name, side, f"{speed:.2f}×", f"{score:.1f}"] for name, side, speed, score in found["rows"])
+    return markdown(["File", "Input", "Speed", "mAP50-95"], lines)
 
 
 def main():
@@ -197,17 +207,17 @@ def main():
         parser.add_argument(name, type=Path)
     parser.add_argument("--cases", nargs="+", choices=[*CASES, "int8"], default=[*CASES, "int8"])
     arguments = parser.parse_args()
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    found = json.loads(saved.read_text()) if (saved := arguments.out / "dense.json").exists() else {}
-    for name in (name for name in arguments.cases if name not in found):
+    found = earlier(out := arguments.out, "dense")
+    for name in arguments.cases:
         torch.manual_seed(0)
-        is_timed = name == "int8"
-        found[name] = (
-            at_equal_speed(yolov5n(arguments), arguments.out)
-            if is_timed
-            else at_equal_macs(CASES[name](arguments))
-        )
-        write(arguments.out, "dense", found, tables(found))
+        if name == "int8":
+            found[name] = found.get(name) or at_equal_speed(yolov5n(arguments), out)
+            write_table(out, "detector-speed", speed_table(found[name]))
+        elif name not in found:
+            found[name] = at_equal_macs(CASES[name](arguments))
+        write(out, "dense", found, table(found))
+    if "yolov5n" in found:
+        write_table(out, "detector", table(found, ["yolov5n"]))
 
 
 if __name__ == "__main__":

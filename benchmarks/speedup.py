@@ -8,18 +8,17 @@ idle machine. A second run keeps the rows that are done.
 """
 
 import argparse
-import json
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
-from cases import open_case, unlabelled
-from comparisons import markdown, write
+from cases import TITLES, open_case, unlabelled
+from comparisons import earlier, markdown, write
 from onnxruntime import quantization
 
 import secateur
@@ -85,12 +84,13 @@ def pruned(data, name, options, file):
     return {"seconds": time.perf_counter() - started, "gigabytes": peak, "report": result.report}
 
 
-def accuracy(data, name, file):
-    """The images are preprocessed as the file says."""
+def accuracy(data, name, file, size=None):
+    """The images are preprocessed as the file says, but at `size` if that is given."""
     if not (known := file.with_suffix(".accuracy")).exists():
         model, (_, _, test) = OnnxModel(file), open_case(data, name)
+        preprocessing = model.preprocessing or test.dataset.preprocessing
         images = ImageDataset(
-            test.dataset.images, model.preprocessing or test.dataset.preprocessing, model.class_names
+            test.dataset.images, replace(preprocessing, size=size or preprocessing.size), model.class_names
         )
         known.write_text(str(evaluate(model, as_samples(images, torch.nn.Identity())).accuracy))
     return float(known.read_text())
@@ -126,19 +126,48 @@ def measured(data, label, folder):
     return found | {"ms": milliseconds(files), "accuracy": [accuracy(data, row.model, x) for x in files]}
 
 
-def line(label, found):
+def figures(speedup, lost):
+    return f"{speedup:.2f}×, {lost:.{1 if abs(lost) >= 0.5 else 2}f}".replace("-", "−")
+
+
+def call(row):
+    words = ["`speedup`"] if row.times_stock else []
+    for key, value in row.options.items():
+        words.append("INT8" if key == "runtime" else f"`{key}={value!r}`".replace("'", '"'))
+    return ", ".join(words)
+
+
+def line(row, found):
     (plain, stock, own), (whole, stocks, ours), report = found["ms"], found["accuracy"], found["report"]
+    is_int8 = report["export"]["precision"] == "int8"
     return [
-        label,
-        f"{whole:.2f}, {plain:.1f} ms",
-        f"{plain / stock:.2f}×, {whole - stocks:.2f}",
-        f"{plain / own:.2f}×, {whole - ours:.2f}",
-        f"{stock / own:.2f}×",
-        f"{report['export']['precision']}, {report['input_size']['after'][0]} px",
+        TITLES[row.model],
+        call(row),
+        f"{whole:.1f}, {plain:.1f} ms",
+        figures(plain / stock, whole - stocks) * is_int8,
+        figures(plain / own, whole - ours),
+        f"{stock / own:.2f}×" * is_int8,
+        report["input_size"]["after"][0],
         f"{report['macs']['after'] / report['macs']['before']:.0%}",
         f"{found['seconds']:.0f}",
-        f"{found['gigabytes']:.1f} GB",
+        f"{found['gigabytes']:.1f}",
     ]
+
+
+def table(found):
+    header = [
+        "Model",
+        "Call",
+        "Unpruned",
+        "Stock INT8",
+        "Secateur",
+        "Over stock",
+        "Input",
+        "MACs",
+        "Seconds",
+        "GB",
+    ]
+    return markdown(header, (line(row, found[label]) for label, row in ROWS.items() if label in found))
 
 
 def main():
@@ -147,13 +176,10 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    saved = args.out / "speedup.json"
-    rows = json.loads(saved.read_text()) if saved.exists() else {}
-    header = ["Row", "Unpruned", "Stock INT8", "Secateur", "Over stock", "File", "MACs", "Seconds", "Memory"]
-    for label in (label for label in args.rows if label not in rows):
-        rows[label] = measured(args.data, label, args.out)
-        write(args.out, "speedup", rows, markdown(header, (line(*row) for row in rows.items())))
+    found = earlier(args.out, "speedup")
+    for label in args.rows:
+        found[label] = found.get(label) or measured(args.data, label, args.out)
+        write(args.out, "speedup", found, table(found))
 
 
 if __name__ == "__main__":

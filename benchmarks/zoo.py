@@ -1,10 +1,11 @@
 """Prune many architectures to 70% of their MACs, from random weights and example inputs alone.
 
-python benchmarks/zoo.py listed --out DIR     # 32 common models, with default settings
-python benchmarks/zoo.py sweep --out DIR      # the smallest model of each timm and torchvision family
+python benchmarks/zoo.py listed OUT     # 32 common models, with default settings
+python benchmarks/zoo.py shipped OUT    # the same, with `factors` and an INT8 file
+python benchmarks/zoo.py sweep OUT      # the smallest model of each timm and torchvision family
 
-Each model runs in a process of its own, and leaves a file in DIR. A second run skips those that have one,
-unless --only names them. The table goes to standard output, in Markdown.
+Each model runs in a process of its own, and leaves a file in OUT. A second run skips those that have one,
+unless --only names them.
 """
 
 import argparse
@@ -17,17 +18,16 @@ import tempfile
 import time
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import architectures
-import numpy as np
 import oracles
 import torch
+from comparisons import markdown, write_table
 
 import secateur
 from secateur import load, prune
-from secateur.allocate import cost
 from secateur.data import Batch, tensors_in
 from secateur.graph import copy_of
 from secateur.methods import L1, Auto
@@ -35,13 +35,18 @@ from secateur.methods import L1, Auto
 BUDGET = 0.7
 SAMPLES = 16
 PATIENCE_SECONDS = 900
+SETS = {
+    "listed": {},
+    "shipped": {"allow": ["factors"], "runtime": secateur.Runtime(precision="int8")},
+    "sweep": {"runtime": secateur.Runtime("torch")},  # timing in PyTorch saves two ONNX exports
+}
 
 
 class WrongModelError(Exception):
     pass
 
 
-def check(spec, runtime=None, l1_above=math.inf):
+def check(spec, l1_above=math.inf, **options):
     """One row of the table."""
     row = {"model": spec}
     try:
@@ -51,11 +56,11 @@ def check(spec, runtime=None, l1_above=math.inf):
         sizes = architectures.input_shapes(spec, model)
         smallest = _smallest_input(model, sizes)
         try:
-            _check(spec, model, smallest, method, runtime, row)
+            _check(spec, model, smallest, method, options, row)
         except secateur.BudgetError:
             if smallest == sizes[-1]:
                 raise
-            _check(spec, model, sizes[-1], method, runtime, row)  # padded windows dominate a tiny input
+            _check(spec, model, sizes[-1], method, options, row)  # padded windows dominate a tiny input
         return row | {"outcome": "ok"}
     except secateur.BudgetError as error:
         return row | {"outcome": "over budget", "reason": row.get("frozen", str(error))}
@@ -64,7 +69,7 @@ def check(spec, runtime=None, l1_above=math.inf):
         return row | {"outcome": outcome, "reason": repr(error)[:300], "traceback": traceback.format_exc()}
 
 
-def _check(spec, model, shapes, method, runtime, row):
+def _check(spec, model, shapes, method, options, row):
     row.update(input="×".join(map(str, shapes[0][1:])), method=method.name)
 
     def inputs(size):
@@ -79,8 +84,10 @@ def _check(spec, model, shapes, method, runtime, row):
             row.update(_description(job.graph))
             _require_right_graph(job.model, job.graph, job.splits.train.example())
 
-    options = {"method": Examined(), "epochs": 0, "runtime": runtime, "device": "cpu"}
+    options = options | {"method": Examined(), "epochs": 0, "device": "cpu"}
     result = prune(model, [inputs(SAMPLES)], keep_macs=BUDGET, **options)
+    row["fault"] = result.report["export"]["fault"]
+    _require("cannot be built" not in (row["fault"] or ""), row["fault"])
     with tempfile.TemporaryDirectory() as folder:
         result.save(Path(folder, "model"))
         reloaded = load(Path(folder, "model"), model=model)
@@ -116,17 +123,11 @@ def _smallest_input(model, sizes):
 
 
 def _description(graph):
-    tape, macs = graph.path.tape, cost.macs(graph)
-    ops = [tape.ops[term.op] for term in graph.path.macs]
-    attends = any(sum(tape.values[value].live for value in op.inputs) > 1 for op in ops)
-    windows = sum(max(tape.values[op["weight"]].shape[2:]) > 1 for op in ops if "conv" in op.name)
     stuck = Counter()
     for frozen in graph.frozen:
         stuck[frozen.reason] += frozen.channels * ("outputs of the model" not in frozen.reason)
     return {
-        "convolutional": windows > 1 and not attends,
-        "dynamic": tape.dynamic,
-        "least": macs(np.array([group.narrowest for group in graph.groups], int)) / macs.whole,
+        "dynamic": graph.path.tape.dynamic,
         "frozen": "; ".join(reason for reason, _ in (+stuck).most_common(2)),
     }
 
@@ -174,7 +175,7 @@ def run(specs, folder, again=False, **settings):
             process.kill()
             if not path.exists():
                 path.write_text(json.dumps({"model": spec, "outcome": "crash", "reason": "died or hung"}))
-            print(_line(json.loads(path.read_text())), file=sys.stderr)
+            print(spec, _outcome(json.loads(path.read_text())), file=sys.stderr)
 
 
 def _file(folder, spec):
@@ -192,21 +193,18 @@ def _warm_up():
 
 
 def table(specs, folder):
-    rows = [json.loads(_file(folder, spec).read_text()) for spec in specs]
-    counts = Counter(
-        ("convolutional" if row.get("convolutional") else "other", row["outcome"]) for row in rows
-    )
-    summary = "; ".join(f"{kind}, {outcome}: {count}" for (kind, outcome), count in sorted(counts.items()))
-    head = ["| Model | Kind | Input | Method | Outcome | MACs kept | Least | Reason |", "| --- " * 8 + "|"]
-    return "\n".join([summary, "", *head, *map(_line, rows)])
+    """The models, by how each came out."""
+    outcomes = defaultdict(list)
+    for spec in specs:
+        outcomes[_outcome(json.loads(_file(folder, spec).read_text()))].append(f"`{spec}`")
+    lines = sorted(([name, len(x), ", ".join(x)] for name, x in outcomes.items()), key=lambda x: -x[1])
+    return markdown(["Outcome", "Count", "Models"], lines)
 
 
-def _line(row):
-    shares = [f"{row[key]:.1%}" if key in row else "" for key in ("macs", "least")]
-    kind = "conv" if row.get("convolutional") else "other"
-    how = [row.get(key, "") for key in ("input", "method", "outcome")]
-    cells = [f"`{row['model']}`", kind, *how, *shares, row.get("reason", "")]
-    return f"| {' | '.join(cells)} |"
+def _outcome(row):
+    if row["outcome"] != "ok":
+        return f"{row['outcome']}: {row['reason']}"
+    return f"Passes with `{row['method']}`" + f", in float32 because {row['fault']}" * bool(row["fault"])
 
 
 def _families(folder):
@@ -218,8 +216,8 @@ def _families(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("set", choices=["listed", "sweep"])
-    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("set", choices=SETS)
+    parser.add_argument("out", type=Path)
     parser.add_argument("--only", nargs="+", metavar="LIBRARY:NAME")
     parser.add_argument(
         "--l1-above",
@@ -231,14 +229,12 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # a thread pool does not survive a fork
-    folder = options.out
-    folder.mkdir(parents=True, exist_ok=True)
-    specs = options.only or (architectures.LISTED if options.set == "listed" else _families(folder))
-    # In the sweep, timing in PyTorch saves two ONNX exports.
-    runtime = secateur.Runtime("torch") if options.set == "sweep" else None
+    (folder := options.out / f"zoo-{options.set}").mkdir(parents=True, exist_ok=True)
+    specs = options.only or (_families(folder) if options.set == "sweep" else architectures.LISTED)
     _warm_up()
-    run(specs, folder, bool(options.only), runtime=runtime, l1_above=options.l1_above)
-    print(table(specs, folder))
+    run(specs, folder, bool(options.only), l1_above=options.l1_above, **SETS[options.set])
+    if not options.only:
+        write_table(options.out, folder.name, table(specs, folder))
 
 
 if __name__ == "__main__":

@@ -49,11 +49,15 @@ def test_the_reference_names_every_flag(secateur):
 
 
 def test_demo(secateur):
-    report = secateur("demo", "--out", "demo", "--json").json
+    Path("secateur-demo").mkdir()
+    report = secateur("demo", "--json").json
+    accuracy = report["quality"]["accuracy"]
     assert report["quality"]["source"] == "test"
-    assert report["quality"]["accuracy"]["after"] > 90
-    assert report["macs"]["after"] <= report["macs"]["before"] / 2
-    assert library.load("demo")(torch.zeros(1, 1, 16, 16)).shape == (1, 10)
+    assert accuracy["after"] > accuracy["before"] - 2 > 90
+    assert report["macs"]["after"] <= 0.3 * report["macs"]["before"]
+    assert not any(Path("secateur-demo").iterdir())
+    assert Path("secateur-demo-2/report.html").is_file()
+    assert library.load("secateur-demo-2")(torch.zeros(1, 1, 16, 16)).shape == (1, 10)
 
 
 def test_train_sizes_the_output_and_measures_the_images(trained, colours):

@@ -131,3 +131,22 @@ def test_yolo_classes_make_room_for_a_background(tmp_path, names):
     put(file := tmp_path / "data.yaml", f"val: images\nnames: {names or ''}")
     class_names = open_annotated(file)["val"].annotations.after_background()
     assert first(file, "val", class_names)[1]["labels"].tolist() == [2]
+
+
+@pytest.mark.parametrize(("left", "width"), [(float("nan"), 64), (float("inf"), 64), (1, 0)])
+def test_a_coco_box_that_has_no_place_is_named(tmp_path, left, width):
+    put(tmp_path / "a.png", picture())
+    fields = {
+        "images": [{"id": 1, "file_name": "a.png", "width": width, "height": 32}],
+        "categories": [{"id": 1, "name": "cat"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [left, 1, 2, 2]}],
+    }
+    put(tmp_path / "boxes.json", json.dumps(fields))
+    with pytest.raises(SecateurError, match=r"a\.png has the box"):
+        open_annotated(tmp_path / "boxes.json")
+
+
+def test_a_fault_in_the_yaml_names_its_line(tmp_path):
+    put(tmp_path / "data.yaml", "val: images\nnames:\n\t0: cat")
+    with pytest.raises(SecateurError, match="line 3"):
+        open_annotated(tmp_path / "data.yaml")

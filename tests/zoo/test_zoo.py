@@ -23,7 +23,7 @@ def test_a_real_architecture(spec, library, monkeypatch, tmp_path):
     monkeypatch.setenv("YOLO_OFFLINE", "1")
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
     pytest.importorskip(library)
-    row = zoo.check(spec, secateur.Runtime("torch"))
+    row = zoo.check(spec, runtime=secateur.Runtime("torch"))
     assert row["outcome"] == "ok", row.get("traceback", row)
 
 
@@ -31,4 +31,4 @@ def test_a_crash_is_recorded_and_the_run_goes_on(tmp_path, monkeypatch):
     monkeypatch.setattr(architectures, "build", lambda spec: os._exit(1))
     specs = ["timm:first", "timm:second"]
     zoo.run(specs, tmp_path)
-    assert "crash: 2" in zoo.table(specs, tmp_path)
+    assert "| crash: died or hung | 2 |" in zoo.table(specs, tmp_path)

@@ -1,7 +1,7 @@
 """What Secateur needs of a runtime."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,11 +27,15 @@ Exporter = Callable[[Flat, "Form", str], bytes]
 class Form:
     """Of a file."""
 
-    any_size: bool = False
-    """Whether an image's height and width may vary, as the batch size always may."""
+    growths: Sequence[tuple[int, int]] = ()
+    """Those of an image's height and width that it is checked at. With none, only the batch size may vary."""
     opset: int | None = None
     exporter: Exporter | None = None
     """The one that has been seen to work."""
+
+    @property
+    def any_size(self) -> bool:
+        return bool(self.growths)
 
 
 @dataclass(frozen=True, eq=False)

@@ -66,16 +66,15 @@ def exported(
     with working_on("Exporting"), exporting(flat.model, name):
         if flat.example.listed:
             raise SecateurError("its input is a list, which has no batch axis")
-        growths = flat.other_sizes()
 
-        def attempt(exporter: Exporter, any_size: bool) -> tuple[Executable, float]:
-            reopened = backend.reopened(flat, file := exporter(flat, form := Form(any_size, opset), notes))
+        def attempt(exporter: Exporter, growths: Sequence[tuple[int, int]]) -> tuple[Executable, float]:
+            reopened = backend.reopened(flat, file := exporter(flat, form := Form(growths, opset), notes))
             trials = [partial(flat.inputs, size) for size in _CHECKED_SIZES]
-            trials += [partial(flat.grown, *growth) for growth in growths if any_size]
+            trials += [partial(flat.grown, *growth) for growth in growths]
             difference = max(_checked(flat, reopened, inputs) for inputs in trials)
             return Executable(flat, file, flat.precision, form=replace(form, exporter=exporter)), difference
 
-        *others, last = product(backend.exporters(flat), [True, False] if growths else [False])
+        *others, last = product(backend.exporters(flat), dict.fromkeys([tuple(flat.other_sizes()), ()]))
         for choice in others:
             with suppress(Exception):
                 return attempt(*choice)

@@ -93,8 +93,7 @@ def _traced(flat: Flat, form: Form, **names: Any) -> Any:
     file, inputs = io.BytesIO(), flat.inputs(TRACED_SIZE)
     axes = flat.axes("batch", _SIDES if form.any_size else None)
     dynamic = {name: axis for name, axis in zip(names["input_names"], axes, strict=True) if axis}
-    growths = flat.other_sizes()[:1] if form.any_size else []
-    shapes = [_shapes(flat, x) for x in (flat.inputs(1), inputs, *(flat.grown(*x) for x in growths))]
+    shapes = [_shapes(flat, x) for x in (flat.inputs(1), inputs, *(flat.grown(*x) for x in form.growths[:1]))]
     for name, *own in zip(names["output_names"], *shapes, strict=True):
         varied = (dim for dim, sizes in enumerate(zip(*own, strict=True)) if len(set(sizes)) > 1)
         dynamic[name] = {dim: "batch" if (dim, own[0][dim]) == (0, 1) else f"{name}_{dim}" for dim in varied}

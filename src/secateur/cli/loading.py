@@ -35,7 +35,7 @@ from secateur.models.factory import input_channels, is_factory, resize_output, s
 from secateur.storage import Lineage, lineage_of, set_lineage
 from secateur.storage.atomic import finished
 from secateur.storage.folder import WEIGHTS
-from secateur.tasks import TASKS, Classification, Detection, Task, spelt
+from secateur.tasks import Classification, Detection, Task, spelt, task_suiting
 from secateur.tasks.classification.labels import class_scores
 from secateur.tasks.classification.predictions import predict
 from secateur.transforms import SliceChannels
@@ -64,7 +64,7 @@ class LoadedModel:
         example = Batch((self.example,))
         output = try_out(self.model, example, self._inputs)
         if name is None:
-            self.task = next(x for x in TASKS if x.suits(self.model, output, example, []))()
+            self.task = task_suiting(self.model, output, example, [])
         else:
             self.task = named_task(name, self.options, self.preprocessing)
         self.task.adapt(self.model, example)

@@ -1,6 +1,7 @@
 """What a model's outputs mean: its metric, its loss, and the distance between two outputs."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 
@@ -26,6 +27,10 @@ def infer_task(model: nn.Module, examples: Mapping[str, Batch], known: str | Non
     # Plain detection does not say how to decode, and a model may have been given a head since.
     if known and known != Detection.name and not (known == Embedding.name and has_timm_head(model)):
         return task_named(known)
+    return task_suiting(model, output, example, targets)
+
+
+def task_suiting(model: Any, output: Any, example: Batch, targets: list[Any]) -> Task:
     return next(task for task in TASKS if task.suits(model, output, example, targets))()
 
 

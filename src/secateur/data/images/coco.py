@@ -35,7 +35,7 @@ def open_coco(path: Path) -> ImageSet:
         return _opened(path, json.loads(path.read_bytes()))
     except SecateurError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError, ZeroDivisionError, RecursionError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise SecateurError(f"{path}: not COCO annotations ({type(error).__name__}: {error})") from error
 
 
@@ -50,8 +50,14 @@ def _opened(path: Path, fields: dict[str, Any]) -> ImageSet:
     rows: dict[Any, list[list[float]]] = {key: [] for key in images}
     for annotation in fields["annotations"]:
         image, (left, top, width, height) = images[annotation["image_id"]], map(float, annotation["bbox"])
-        corners = np.array([left, top, left + width, top + height]) / ([image["width"], image["height"]] * 2)
-        rows[image["id"]].append([labels[annotation["category_id"]], annotation.get("iscrowd", 0), *corners])
+        sides = [float(image["width"]), float(image["height"])]
+        if not (np.isfinite([left, top, width, height, *sides]).all() and min(sides) > 0):
+            raise SecateurError(
+                f"{path}: {image['file_name']} has the box {annotation['bbox']} and the size {sides}; "
+                "those must be finite, and the size positive"
+            )
+        corners = np.array([left, top, left + width, top + height]) / (sides * 2)
+        rows[image["id"]].append([labels[annotation["category_id"]], int(annotation.get("iscrowd", 0)), *corners])
     names = [image["file_name"].replace("\\", "/") for image in images.values()]
     folder, tables = _folder_of(path, names[0]), [np.reshape(x, (-1, 6)) for x in rows.values()]
     boxes = BoxAnnotations(

@@ -9,7 +9,7 @@ from secateur.data.images.annotations import AnnotatedImages, BoxAnnotations
 from secateur.data.images.folders import FileImages
 from secateur.data.images.imageset import ImageSet
 from secateur.data.images.layout import images_under, split_named
-from secateur.errors import SecateurError, first_line
+from secateur.errors import SecateurError
 
 _OVERHANG = 0.05
 """Annotation tools round, so a share may lie a little outside the image."""
@@ -22,7 +22,7 @@ def open_yaml(path: Path) -> dict[str, ImageSet]:
     try:
         fields = yaml.safe_load(path.read_bytes())
     except yaml.YAMLError as error:
-        raise SecateurError(f"{path}: not readable as YAML ({first_line(error)})") from error
+        raise SecateurError(f"{path}: not readable as YAML ({' '.join(str(error).split()):.300})") from error
     entries = fields.items() if isinstance(fields, dict) else ()
     listed = {split: x for key, x in entries if (split := split_named(str(key))) and x}
     if not listed:
