@@ -53,7 +53,10 @@ class Calibration:
         """`model` is float32, and `samples` are in random order. A pass sees them in each of `views` too."""
         self.views = [copy.copy, *views]
         self.original, self.graph, self.samples, self.config = model, graph, samples, config
-        self.model = for_replay(copy_of(model))
+        # Only the weights that change their layout take memory of their own.
+        self.model = for_replay(
+            copy_of(model, {id(x): nn.Parameter(x.data, False) for x in model.parameters()})
+        )
         self.device = next(model.parameters()).device
         self._unreached = dict(model.named_parameters()).keys() - graph.tensors.keys()
         self._programs: dict[Any, Program] = {}

@@ -73,7 +73,7 @@ class EngineConfig(Settings):
     pareto_sweeps: int = 3
     """Costs are products of widths, so one sweep of the groups is not exact."""
 
-    paused_bytes: int = 800 << 20
+    paused_bytes: int = 600 << 20
     """The activations of paused batches. Early layers get by with few images, as their maps are large."""
     hold_out_every: int = 8
     """One batch in this many checks that a refit helps."""

@@ -9,7 +9,7 @@ import torch
 from onnx import NodeProto
 
 from secateur.backends import Executable, Runtime
-from secateur.calibration import Calibration, InputStats
+from secateur.calibration import Calibration, InputStats, heap
 from secateur.calibration.curvature import back_propagate
 from secateur.graph import Consumer
 from secateur.quantise.float_graph import FloatGraph, attributes
@@ -121,6 +121,7 @@ def _gathered(
             if value in histograms:  # an input has no gradient here, so nothing of it is clipped
                 histograms[value].watch(given)(torch.zeros_like(given))
         back_propagate(recorded, task, watchers)
+    heap.trim()
     for stats in statistics.values():
         stats.finish()
     return histograms, statistics

@@ -57,7 +57,9 @@ def _opened(path: Path, fields: dict[str, Any]) -> ImageSet:
                 "those must be finite, and the size positive"
             )
         corners = np.array([left, top, left + width, top + height]) / (sides * 2)
-        rows[image["id"]].append([labels[annotation["category_id"]], int(annotation.get("iscrowd", 0)), *corners])
+        rows[image["id"]].append(
+            [labels[annotation["category_id"]], int(annotation.get("iscrowd", 0)), *corners]
+        )
     names = [image["file_name"].replace("\\", "/") for image in images.values()]
     folder, tables = _folder_of(path, names[0]), [np.reshape(x, (-1, 6)) for x in rows.values()]
     boxes = BoxAnnotations(
