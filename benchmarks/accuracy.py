@@ -3,7 +3,8 @@
 python benchmarks/accuracy.py DATA OUT [--cases resnet56:0.5 ...] [--fine-tune EPOCHS ... | --no-peer]
 
 With --fine-tune, the peer's model is also trained on the whole labelled split by a plain PyTorch loop, for
-each of these lengths in turn, until one run is as accurate as `auto` was.
+each of these lengths in turn, until one run is as accurate as `auto` was. A second run
+keeps the cases that are done.
 """
 
 import argparse
@@ -14,8 +15,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
-from cases import calibration, open_case, unlabelled
-from comparisons import markdown, write
+from cases import TITLES, calibration, open_case, unlabelled
+from comparisons import earlier, markdown, write, write_table
 from peer import Peer
 from torch.utils.data import DataLoader, RandomSampler
 from training_speed import PlainImages, plain_loop
@@ -23,22 +24,14 @@ from training_speed import PlainImages, plain_loop
 import secateur
 from secateur.tasks.classification.predictions import evaluate
 
-CASES = [
-    "resnet56:0.5",
-    "resnet56:0.33",
-    "resnet20:0.5",
-    "resnet18:0.75",
-    "resnet18:0.5",
-    "resnet50:0.5",
-    "mobilenetv2:0.75",
-]
+CASES = ["resnet56:0.5", "resnet56:0.33", "resnet20:0.5", "resnet18:0.5", "resnet18-tv:0.5", "resnet50:0.5"]
 
 
 def measure(data, case, lengths, with_peer):
     name, keep = case.split(":")
     model, train, test = open_case(data, name)
     report = secateur.prune(model, unlabelled(train), keep_macs=float(keep), test=test).report
-    row = {"case": case, "report": report}
+    row = {"report": report}
     row["gigabytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
     start, some = time.perf_counter(), calibration(train)[:256]
@@ -75,20 +68,25 @@ def fine_tuned(pruned, train, test, epochs):
     return {"epochs": epochs, "seconds": seconds, "accuracy": evaluate(model, test).accuracy}
 
 
-def line(row):
-    report, peer = row["report"], row.get("peer")
+def line(case, row):
+    (name, keep), report, peer = case.split(":"), row["report"], row.get("peer")
+    before, after = (report["quality"]["accuracy"][side] for side in ("before", "after"))
     return [
-        row["case"],
-        *(f"{report['quality']['accuracy'][side]:.2f}" for side in ("before", "after")),
-        f"{peer['accuracy']:.2f} ({peer['setting']}, {peer['macs']:.1%})" if peer else "",
+        TITLES[name],
+        f"{float(keep):.0%}",
+        *(f"{x:.2f}" for x in (before, after, before - after)),
+        *((f"{peer['accuracy']:.2f}", peer["setting"]) if peer else ("", "")),
         f"{report['latency']['after']['speedup']:.2f}×",
-        f"{report['seconds']:.1f} s, {report['seconds'] / row['pass_seconds']:.1f} passes",
-        f"{row['gigabytes']:.1f} GB",
-        "; ".join(
-            "{epochs} epochs: {accuracy:.2f} in {seconds:.0f} s".format(**x)
-            for x in row.get("fine_tuning", [])
-        ),
+        f"{report['seconds']:.0f}",
+        f"{report['seconds'] / row['pass_seconds']:.1f}",
+        f"{row['gigabytes']:.1f}",
     ]
+
+
+def race_table(row):
+    lines = [["`auto`", row["report"]["quality"]["accuracy"]["after"], row["report"]["seconds"]]]
+    lines += [[f"Peer, epochs: {x['epochs']:g}", x["accuracy"], x["seconds"]] for x in row["fine_tuning"]]
+    return markdown(["", "Accuracy", "Seconds"], ([name, f"{x:.2f}", f"{s:.0f}"] for name, x, s in lines))
 
 
 def main():
@@ -99,12 +97,18 @@ def main():
     parser.add_argument("--fine-tune", nargs="+", type=float, default=[])
     parser.add_argument("--peer", action=argparse.BooleanOptionalAction, default=True)
     args = parser.parse_args()
-    header = ["Case", "Unpruned", "`auto`", "Peer", "Speed-up", "Time", "Memory", "Peer, fine-tuned"]
-    rows = []
+    header = ["Model", "MACs kept", "Unpruned", "`auto`", "Lost", "Peer", "Peer's setting"]
+    header += ["Speed-up", "Seconds", "Passes", "GB"]
+    found = earlier(args.out, "accuracy")
     for case in args.cases:
-        with ProcessPoolExecutor(1, max_tasks_per_child=1) as fresh_process:  # for its own peak memory
-            rows.append(fresh_process.submit(measure, args.data, case, args.fine_tune, args.peer).result())
-        write(args.out, "accuracy", rows, markdown(header, map(line, rows)))
+        if case not in found or (args.fine_tune and not found[case].get("fine_tuning")):
+            with ProcessPoolExecutor(1) as fresh_process:  # for its own peak memory
+                found[case] = fresh_process.submit(
+                    measure, args.data, case, args.fine_tune, args.peer
+                ).result()
+        write(args.out, "accuracy", found, markdown(header, (line(*row) for row in found.items())))
+        if args.fine_tune:
+            write_table(args.out, "race", race_table(found[case]))
 
 
 if __name__ == "__main__":

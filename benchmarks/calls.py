@@ -150,7 +150,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=[])
     args = parser.parse_args()
     results = {size: measure(args.data, size, args.only) for size in args.sizes}
-    header = ["Call", *(title for size in results for title in (size, "baseline"))]
+    header = ["Call", *(title for size in results for title in (size.capitalize(), "Baseline"))]
     lines = [
         [name, *(f"{x:.2f}" if x else "" for found in results.values() for x in found[name])]
         for name in results[args.sizes[0]]

@@ -8,8 +8,8 @@ CIFAR-10 models train on the whole labelled split, and ImageNet models on the 1,
 import argparse
 from pathlib import Path
 
-from cases import SPECS, open_case, unlabelled
-from comparisons import markdown, write
+from cases import SPECS, TITLES, open_case, unlabelled
+from comparisons import earlier, markdown, write
 
 import secateur
 
@@ -21,12 +21,13 @@ def measure(data, case):
     model, train, test = open_case(data, name)
     images = train if SPECS[name].startswith("cifar:") else unlabelled(train)
     result = secateur.prune(model, images, keep_macs=float(keep), epochs=float(epochs), test=test)
-    return {"case": case, "report": result.report}
+    return result.report
 
 
-def line(row):
-    accuracy, minutes = row["report"]["quality"]["accuracy"], row["report"]["seconds"] / 60
-    return [row["case"], f"{accuracy['before']:.2f}", f"{accuracy['after']:.2f}", f"{minutes:.1f}"]
+def line(case, report):
+    (name, keep, epochs), accuracy = case.split(":"), report["quality"]["accuracy"]
+    figures = f"{accuracy['before']:.2f}", f"{accuracy['after']:.2f}", f"{report['seconds'] / 60:.0f}"
+    return [TITLES[name], f"{float(keep):.0%}", epochs, *figures]
 
 
 def main():
@@ -35,12 +36,13 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("--cases", nargs="+", default=CASES)
     args = parser.parse_args()
-    rows = []
+    header, found = (
+        ["Model", "MACs kept", "Epochs", "Unpruned", "Trained", "Minutes"],
+        earlier(args.out, "recovery"),
+    )
     for case in args.cases:
-        rows.append(measure(args.data, case))
-        write(
-            args.out, "recovery", rows, markdown(["Case", "Unpruned", "Trained", "Minutes"], map(line, rows))
-        )
+        found[case] = found.get(case) or measure(args.data, case)
+        write(args.out, "recovery", found, markdown(header, (line(*row) for row in found.items())))
 
 
 if __name__ == "__main__":

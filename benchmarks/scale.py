@@ -1,6 +1,6 @@
 """Peak memory and CPU time of `prune`, `eval` and `train`, as the number of images grows tenfold.
 
-python benchmarks/scale.py CIFAR10 WEIGHTS [--images 2000] [--forms parquet,folders]
+python benchmarks/scale.py CIFAR10 WEIGHTS OUT [--images 2000] [--forms parquet,folders]
 
 CIFAR10 is a folder of Parquet shards with a train split, and WEIGHTS fit cifar:resnet20. Each command
 runs in a process of its own, so the figures include starting Python and PyTorch.
@@ -13,6 +13,8 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+
+from comparisons import markdown, write_table
 
 
 def write(source: Path, form: str, count: int, folder: Path) -> None:
@@ -44,13 +46,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("weights", type=Path)
+    parser.add_argument("out", type=Path)
     parser.add_argument("--images", type=int, default=2000, help="in the smaller set")
     parser.add_argument("--forms", default="parquet,folders")
     args = parser.parse_args()
 
     counts = args.images, 10 * args.images
     trained = ["cifar:resnet20", "--weights", args.weights]
-    print("| Command | Data | {:,} images | {:,} images |\n| --- | --- | --- | --- |".format(*counts))
+    lines = []
     with tempfile.TemporaryDirectory() as scratch:
         output = ["--out", Path(scratch, "out"), "--force"]
         commands = {
@@ -67,7 +70,8 @@ def main() -> None:
                 cells = (
                     "{:,.0f} MiB, {:.0f} s".format(*measured(name, *flags, "--data", x)) for x in folders
                 )
-                print(f"| `{name}` | {form} | {' | '.join(cells)} |", flush=True)
+                lines.append([f"`{name}`", form, *cells])
+    write_table(args.out, "scale", markdown(["Command", "Data", *(f"{x:,} images" for x in counts)], lines))
 
 
 if __name__ == "__main__":

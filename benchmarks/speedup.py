@@ -30,6 +30,7 @@ from secateur.tasks.classification.predictions import evaluate
 
 INT8 = secateur.Runtime(precision="int8")
 STOCK_SAMPLES = 128
+onnxruntime.set_default_logger_severity(3)  # it warns of each constant that stock INT8 leaves unused
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,8 @@ ROWS = {
     "resnet18-factors": Row("resnet18", {"keep_macs": 0.5, "allow": ["factors"]}),
     "efficientnet-uncut": Row("efficientnet", {"keep_macs": 1, "runtime": INT8}),
     "mobilenetv3-uncut": Row("mobilenetv3", {"keep_macs": 1, "runtime": INT8}),
-    "resnet18-distilled": Row("resnet18", ALL | {"epochs": 20}, 1.6),
-    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 10}, 2),
+    "resnet18-distilled": Row("resnet18", ALL | {"epochs": 14}, 1.6),
+    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 7}, 2),
 }
 
 

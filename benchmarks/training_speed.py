@@ -1,6 +1,6 @@
 """Images per second of `fit`, beside a plain PyTorch loop with a DataLoader and torchvision transforms.
 
-python benchmarks/training_speed.py DATA [--model cifar:resnet20] [--images 2560] [--epochs 2]
+python benchmarks/training_speed.py DATA OUT [--model cifar:resnet20] [--images 2560] [--epochs 2]
 
 Both train copies of one model on the same images, and take turns so that a busy machine slows both alike.
 The plain loop starts from images already decoded in memory, as torchvision's CIFAR does; `fit` is timed
@@ -10,10 +10,12 @@ from outside, with its set-up and its decoding.
 import argparse
 import copy
 import time
+from pathlib import Path
 from statistics import median
 
 import torch
 import torch.nn.functional as F
+from comparisons import markdown, write
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
@@ -66,6 +68,7 @@ def plain_loop(model, loader, epochs, device):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", help="labelled images with a train split")
+    parser.add_argument("out", type=Path)
     parser.add_argument("--model", default="cifar:resnet20")
     parser.add_argument("--width", type=float, default=1.0)
     parser.add_argument("--images", type=int, default=2560)
@@ -89,9 +92,9 @@ def main():
 
     loader = DataLoader(PlainImages(dataset(), count), args.batch_size, True, num_workers=args.workers)
     contenders = {
-        "plain loop": lambda network: plain_loop(network, loader, args.epochs, args.device),
-        "fit, float32": lambda network: secateur_loop(network, mixed_precision=False),
-        "fit, defaults": secateur_loop,
+        "Plain loop": lambda network: plain_loop(network, loader, args.epochs, args.device),
+        "Secateur, float32": lambda network: secateur_loop(network, mixed_precision=False),
+        "Secateur, defaults": secateur_loop,
     }
     speeds = {name: [] for name in contenders}
     for _ in range(args.rounds):
@@ -100,12 +103,8 @@ def main():
             start = time.perf_counter()
             speeds[name].append(train(network) / (time.perf_counter() - start))
 
-    print(f"{args.model} on {args.device}, {torch.get_num_threads()} threads, median of {args.rounds}")
-    for name, rounds in speeds.items():
-        ratio = median(rounds) / median(speeds["plain loop"])
-        print(
-            f"{name:14} {median(rounds):6.0f} images/s ({min(rounds):.0f} to {max(rounds):.0f}) {ratio:5.2f}×"
-        )
+    cells = [f"{median(x):,.0f} ({median(x) / median(speeds['Plain loop']):.2f}×)" for x in speeds.values()]
+    write(args.out, "training", speeds, markdown(list(speeds), [cells]))
 
 
 if __name__ == "__main__":
