@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 import secateur
 from secateur import models
+from secateur.allocate.latency import KINDS, LatencyModel
+from secateur.backends import Latency
 from secateur.cli import main
 from secateur.graph.rules import RULES
 
@@ -40,7 +43,20 @@ def follow(tmp_path, monkeypatch, brief_timing):
 
 
 def test_the_readme(follow, monkeypatch):
-    """A tiny random timm network stands in for the download."""
+    """A tiny random timm network stands in for the download, and a count of its work for the clock."""
+
+    def timed(_, executables, seconds):
+        times = [work(x.flat) / (3 if x.precision == "int8" else 1) for x in executables]
+        return [Latency(t, (t, t), times[0] / t, (times[0] / t,) * 2, 9) for t in times]
+
+    def work(flat):
+        with FlopCounterMode(display=False) as counter:
+            flat(*flat.inputs(1))
+        return counter.get_total_flops()
+
+    prices = LatencyModel({kind: float(kind in KINDS[:3]) for kind in KINDS}, multiple=4)
+    monkeypatch.setattr("secateur.search.speed.latency_model", lambda *_: prices)
+    monkeypatch.setattr(secateur.Runtime, "benchmark", timed)
     build = models.build
     monkeypatch.setattr(models, "build", lambda _, **__: build("timm:test_resnet", pretrained=False))
     Path("images/holiday").mkdir(parents=True)
@@ -51,10 +67,11 @@ def test_the_readme(follow, monkeypatch):
 
     result = follow("README.md")["result"]
 
-    assert result.report["macs"]["after"] <= 0.75 * result.report["macs"]["before"]
-    example = torch.randn(1, 3, 224, 224)
-    torch.testing.assert_close(secateur.load("pruned")(example), result.model(example))
-    assert Path("smaller.onnx").is_file()
+    assert result.report["latency"]["after"]["speedup"] >= 4
+    example = torch.randn(1, 3, *result.input_size)
+    torch.testing.assert_close(secateur.load("fast")(example), result.model(example))
+    assert Path("fast/model.onnx").read_bytes() == Path("fast.onnx").read_bytes()
+    assert Path("fast-too/model.onnx").is_file()
 
 
 def test_the_guide(follow, capsys):
