@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TABLE = re.compile(r"^(<!-- ([\w-]+) -->\n)(.*?)(?=^<!-- end -->)", re.M | re.S)
+TABLE = re.compile(r"^(<!-- (?!end )([\w-]+) -->\n)(.*?)(?=^<!-- end -->)", re.M | re.S)
 
 
 def publish(results, root=ROOT):

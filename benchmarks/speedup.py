@@ -52,8 +52,8 @@ ROWS = {
     "resnet18-factors": Row("resnet18", {"keep_macs": 0.5, "allow": ["factors"]}),
     "efficientnet-uncut": Row("efficientnet", {"keep_macs": 1, "runtime": INT8}),
     "mobilenetv3-uncut": Row("mobilenetv3", {"keep_macs": 1, "runtime": INT8}),
-    "resnet18-distilled": Row("resnet18", ALL | {"epochs": 14}, 1.6),
-    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 7}, 2),
+    "resnet18-distilled": Row("resnet18", ALL | {"epochs": 12}, 1.6),
+    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 6}, 2),
 }
 
 
