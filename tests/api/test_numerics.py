@@ -4,7 +4,9 @@ from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
+import secateur
 from secateur import SecateurError, Training
 from secateur.methods import Auto
 
@@ -96,3 +98,13 @@ def test_mixed_precision_training_sees_its_own_updates(prune, net, images):
         return report["method"]["notes"]["training"]["losses"]
 
     assert losses(True) == pytest.approx(losses(False), rel=0.02)
+
+
+@pytest.mark.parametrize("positions", [1, 150])
+def test_a_wide_layer_of_low_rank_is_cut_exactly_in_single_precision(positions, brief_timing):
+    """Its channels are as correlated as can be. With 150 positions, the rows leave the least damping."""
+    model = nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 3))
+    data, fresh = torch.randn(2, 512, positions, 4)
+    options = {"runtime": secateur.Runtime("torch"), "test": fresh[:2], "task": secateur.tasks.Task()}
+    result = secateur.prune(model, data, keep_macs=0.1, **options)
+    torch.testing.assert_close(result.model(fresh), model(fresh), atol=0.01, rtol=0)

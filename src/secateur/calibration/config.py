@@ -33,9 +33,9 @@ class EngineConfig(Settings):
     """Channels. A smaller round would save no time."""
     lasting_share: float = 0.2
     """Of the first layer's damage, what outlasts the refits of all later layers."""
-
     detector_lasting_share: float = 0.6
     """The same for a detector, whose boxes rest on detail that no later layer can restore."""
+
     input_damping: float = 0.001
     """Of a split layer's input moment, as a share of its mean diagonal."""
     gradient_damping: float = 0.03
