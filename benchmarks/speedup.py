@@ -18,7 +18,7 @@ import numpy as np
 import onnxruntime
 import torch
 from cases import TITLES, open_case, unlabelled
-from comparisons import earlier, markdown, write
+from comparisons import earlier, markdown, write, write_table
 from onnxruntime import quantization
 
 import secateur
@@ -53,7 +53,7 @@ ROWS = {
     "efficientnet-uncut": Row("efficientnet", {"keep_macs": 1, "runtime": INT8}),
     "mobilenetv3-uncut": Row("mobilenetv3", {"keep_macs": 1, "runtime": INT8}),
     "resnet18-distilled": Row("resnet18", ALL | {"epochs": 12}, 1.6),
-    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 6}, 2),
+    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 4}, 2),
 }
 
 
@@ -128,7 +128,7 @@ def measured(data, label, folder):
 
 
 def figures(speedup, lost):
-    return f"{speedup:.2f}×, {lost:.{1 if abs(lost) >= 0.5 else 2}f}".replace("-", "−")
+    return f"{speedup:.2f}×, {lost:.1f}".replace("-", "−")
 
 
 def call(row):
@@ -140,7 +140,7 @@ def call(row):
 
 def line(row, found):
     (plain, stock, own), (whole, stocks, ours), report = found["ms"], found["accuracy"], found["report"]
-    is_int8 = report["export"]["precision"] == "int8"
+    is_int8 = "runtime" in row.options
     return [
         TITLES[row.model],
         call(row),
@@ -171,6 +171,22 @@ def table(found):
     return markdown(header, (line(row, found[label]) for label, row in ROWS.items() if label in found))
 
 
+def headline(found):
+    def cell(label, side):
+        if label not in found:
+            return ""
+        times, scores = found[label]["ms"], found[label]["accuracy"]
+        return figures(times[0] / times[side], scores[0] - scores[side])
+
+    lines = (
+        [TITLES[name], cell(f"{name}-int8", 1), cell(f"{name}-int8", 2), cell(f"{name}-float32", 2)]
+        for name in ("resnet50", "resnet18", "mobilenetv2")
+    )
+    return markdown(
+        ["Model", "ONNX Runtime's stock INT8", 'Secateur: INT8, `allow="all"`', "Secateur: float32"], lines
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
@@ -181,6 +197,7 @@ def main():
     for label in args.rows:
         found[label] = found.get(label) or measured(args.data, label, args.out)
         write(args.out, "speedup", found, table(found))
+    write_table(args.out, "headline", headline(found))
 
 
 if __name__ == "__main__":
