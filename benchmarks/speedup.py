@@ -53,7 +53,7 @@ ROWS = {
     "efficientnet-uncut": Row("efficientnet", {"keep_macs": 1, "runtime": INT8}),
     "mobilenetv3-uncut": Row("mobilenetv3", {"keep_macs": 1, "runtime": INT8}),
     "resnet18-distilled": Row("resnet18", ALL | {"epochs": 12}, 1.6),
-    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 6}, 2),
+    "resnet50-distilled": Row("resnet50", ALL | {"epochs": 4}, 2),
 }
 
 
