@@ -30,6 +30,8 @@ from secateur.tasks.classification.predictions import evaluate
 
 INT8 = secateur.Runtime(precision="int8")
 STOCK_SAMPLES = 128
+FLOAT32, STOCK, OWN = range(3)
+"""The places of a row's files among its timings and its accuracies."""
 onnxruntime.set_default_logger_severity(3)  # it warns of each constant that stock INT8 leaves unused
 
 
@@ -131,6 +133,12 @@ def figures(speedup, lost):
     return f"{speedup:.2f}×, {lost:.1f}".replace("-", "−")
 
 
+def figures_of(found, file):
+    """Against the float32 file."""
+    times, scores = found["ms"], found["accuracy"]
+    return figures(times[FLOAT32] / times[file], scores[FLOAT32] - scores[file])
+
+
 def call(row):
     words = ["`speedup`"] if row.times_stock else []
     for key, value in row.options.items():
@@ -139,14 +147,14 @@ def call(row):
 
 
 def line(row, found):
-    (plain, stock, own), (whole, stocks, ours), report = found["ms"], found["accuracy"], found["report"]
-    is_int8 = "runtime" in row.options
+    (plain, stock, own), whole, report = found["ms"], found["accuracy"][FLOAT32], found["report"]
+    is_int8 = row.options.get("runtime") == INT8
     return [
         TITLES[row.model],
         call(row),
         f"{whole:.1f}, {plain:.1f} ms",
-        figures(plain / stock, whole - stocks) * is_int8,
-        figures(plain / own, whole - ours),
+        figures_of(found, STOCK) * is_int8,
+        figures_of(found, OWN),
         f"{stock / own:.2f}×" * is_int8,
         report["input_size"]["after"][0],
         f"{report['macs']['after'] / report['macs']['before']:.0%}",
@@ -172,14 +180,11 @@ def table(found):
 
 
 def headline(found):
-    def cell(label, side):
-        if label not in found:
-            return ""
-        times, scores = found[label]["ms"], found[label]["accuracy"]
-        return figures(times[0] / times[side], scores[0] - scores[side])
+    def cell(label, file):
+        return figures_of(found[label], file) if label in found else ""
 
     lines = (
-        [TITLES[name], cell(f"{name}-int8", 1), cell(f"{name}-int8", 2), cell(f"{name}-float32", 2)]
+        [TITLES[name], cell(f"{name}-int8", STOCK), cell(f"{name}-int8", OWN), cell(f"{name}-float32", OWN)]
         for name in ("resnet50", "resnet18", "mobilenetv2")
     )
     return markdown(
