@@ -31,6 +31,8 @@ PUBLISHED_PARAMETERS = 0.1255
 STUDY = {"step": (0.05, 0.2), "learning_rate": (0.1, 0.01, 0.0001), "tolerance": (0.002, 0.003)}
 """Each is tried in place of its default, on VGG-16 at the highest rate."""
 PARTS = ("long", "settings", "rates", "sensitivity")
+RESTART_EPOCHS = 15
+"""A run this long can take the learning rate of training from scratch. A shorter one cannot recover."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +73,10 @@ def runs_of(network):
     ]
 
 
+def training(arguments, epochs):
+    return Training(epochs, from_scratch=epochs >= RESTART_EPOCHS, batch_size=arguments.batch_size)
+
+
 def trained(arguments):
     """The baseline, with its training, validation and test images.
 
@@ -78,12 +84,15 @@ def trained(arguments):
     """
     images, resumes = open_splits(arguments.data), arguments.weights is not None
     shape = {"classes": images["train"].class_count, "width": arguments.width}
+    torch.manual_seed(0)
     model = secateur.build(f"cifar:{arguments.network}", weights=arguments.weights, pretrained=False, **shape)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     train, test = (as_samples(ImageDataset(images[x], PREPROCESSING), model) for x in ("train", "test"))
     train = train if resumes else train.shuffled(0)
     data, val = train[: -arguments.validation], train[-arguments.validation :]
-    settings = Training(arguments.epochs, from_scratch=True, batch_size=arguments.batch_size)
+    settings = training(arguments, arguments.epochs)
+    if not resumes:  # Muon gets further than SGD in a few epochs
+        settings = replace(settings, from_scratch=True, optimiser="muon")
     fit(model, data, settings, seed=1, checkpoints=Checkpoints(arguments.out / "checkpoints/baseline"))
     return model, data, val, test
 
@@ -95,15 +104,14 @@ def perform(run, arguments):
     if run.method is None:
         found = secateur.sensitivity(model, data, val=val, ignore=HIDDEN_LAYERS)
     else:
-        is_long = run.part == "long"  # so long a run can take the learning rate of training from scratch
-        epochs = arguments.long_training if is_long else arguments.retraining
+        is_long = run.part == "long" and run.label in arguments.long_methods
         found = secateur.compare(
             model,
             data,
             methods=[run.method],
             budgets=run.budgets,
             kind=run.kind,
-            training=Training(epochs, from_scratch=is_long, batch_size=arguments.batch_size),
+            training=training(arguments, arguments.long_training if is_long else arguments.retraining),
             val=val,
             test=test,
             ignore=HIDDEN_LAYERS * (run.kind == "keep_channels"),
@@ -157,6 +165,7 @@ def main(argv=None):
     parser.add_argument("--epochs", type=float, default=100, help="to train the baseline")
     parser.add_argument("--retraining", type=float, default=5, help="epochs for each row of the comparison")
     parser.add_argument("--long-training", type=float, default=100, help="epochs at the highest rate")
+    parser.add_argument("--long-methods", nargs="+", default=["adaptive", "auto"], help="which get them")
     parser.add_argument("--batch-size", type=int, default=256)
     parser.add_argument("--validation", type=int, default=2000, help="training images that steer adaptive")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once: one VGG does not fill a GPU")
