@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from comparisons import HIDDEN_LAYERS, markdown, results_table, widths_table
+from comparisons import markdown, write_table
 
 import secateur
 from secateur.data import as_samples
@@ -25,6 +25,8 @@ from secateur.report import charts
 from secateur.train import Checkpoints, Training, fit
 
 PREPROCESSING = Preprocessing((32, 32), mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435, 0.2616))
+HIDDEN_LAYERS = ("classifier.0", "classifier.2")
+"""They stay whole at a global rate, because the published rates count convolutions' channels."""
 RATES = {"vgg16": (0.5, 0.6, 0.7), "vgg19": (0.2, 0.6)}
 PUBLISHED_PARAMETERS = 0.1255
 """The share that the published VGG-16 keeps at a rate of 70%."""
@@ -93,12 +95,12 @@ def trained(arguments):
     settings = training(arguments, arguments.epochs)
     if not resumes:  # Muon gets further than SGD in a few epochs
         settings = replace(settings, from_scratch=True, optimiser="muon")
-    fit(model, data, settings, seed=1, checkpoints=Checkpoints(arguments.out / "checkpoints/baseline"))
+    fit(model, data, settings, seed=1, checkpoints=Checkpoints(arguments.work / "checkpoints/baseline"))
     return model, data, val, test
 
 
 def perform(run, arguments):
-    if (file := arguments.out / f"{run.name}.json").exists():
+    if (file := arguments.work / f"{run.name}.json").exists():
         return
     model, data, val, test = trained(arguments)
     if run.method is None:
@@ -116,34 +118,38 @@ def perform(run, arguments):
             test=test,
             ignore=HIDDEN_LAYERS * (run.kind == "keep_channels"),
             round_to=1,
-            checkpoints=arguments.out / "checkpoints" / run.name,
+            checkpoints=arguments.work / "checkpoints" / run.name,
         )
     file.write_text(json.dumps(found, indent=1))
 
 
-def publish(part, runs, out):
-    found = {run: json.loads((out / f"{run.name}.json").read_text()) for run in runs}
-    first = found[runs[0]]
+def publish(part, runs, arguments):
+    found = {run: json.loads((arguments.work / f"{run.name}.json").read_text()) for run in runs}
+    first, out, network = found[runs[0]], arguments.out, arguments.network
     if part == "sensitivity":
         for key in ("before", "after"):
             (out / f"sensitivity-{key}.svg").write_text(charts.sensitivity(first, key))
         return
     rows = [row | {"label": label(run, row)} for run in runs for row in found[run]["rows"]]
-    if part == "settings":
-        whole = first["baseline"]
-        lines = [
-            [row["label"], f"{row['accuracy']:.2f}"]
-            + [f"{row[key] / whole[key]:.1%}" for key in ("macs", "params")]
-            + [len(row["notes"]["steps"])]
-            for row in rows
-        ]
-        text = markdown(["Setting", "Accuracy", "MACs", "Parameters", "Trials"], lines)
-    else:
-        text = results_table(first | {"rows": rows})
+    write_table(out, f"{network}-{part}", results_table(first["baseline"], rows, trials=part == "settings"))
     if part == "rates":
-        text += "\n" + widths_table(first, [row for row in rows if row["method"] == "adaptive"])
-    (out / f"{part}.md").write_text(text)
-    print(f"{part}\n\n{text}", flush=True)
+        adaptive = [row for row in rows if row["method"] == "adaptive"]
+        write_table(out, f"{network}-widths", widths_table(first, adaptive))
+
+
+def results_table(whole, rows, trials):
+    def line(row):
+        removed = (f"{1 - row[key] / whole[key]:.1%}" for key in ("macs", "params"))
+        steps = len(row["notes"]["steps"]) if trials and "notes" in row else ""
+        return [row.get("label", "Unpruned"), f"{row['accuracy']:.2f}", *removed, *[steps] * trials]
+
+    header = ["", "Accuracy", "MACs removed", "Parameters removed", *["Trials"] * trials]
+    return markdown(header, map(line, [whole, *rows]))
+
+
+def widths_table(comparison, rows):
+    lines = [[row.get("label", "Unpruned"), *row["widths"]] for row in (comparison["baseline"], *rows)]
+    return markdown(["Convolution", *range(1, len(comparison["layers"]) + 1)], lines)
 
 
 def label(run, row):
@@ -170,6 +176,7 @@ def main(argv=None):
     parser.add_argument("--validation", type=int, default=2000, help="training images that steer adaptive")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once: one VGG does not fill a GPU")
     arguments = parser.parse_args(argv)
+    arguments.work = arguments.out / f"{arguments.network}-width-{arguments.width:g}"
     trained(arguments)
     runs = [run for run in runs_of(arguments.network) if run.part in arguments.parts]
     spawn = multiprocessing.get_context("spawn")
@@ -177,7 +184,7 @@ def main(argv=None):
         for future in [pool.submit(perform, run, arguments) for run in runs]:
             future.result()
     for part in dict.fromkeys(run.part for run in runs):
-        publish(part, [run for run in runs if run.part == part], arguments.out)
+        publish(part, [run for run in runs if run.part == part], arguments)
 
 
 if __name__ == "__main__":

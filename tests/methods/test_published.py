@@ -15,13 +15,13 @@ def test_the_published_experiment_runs_at_a_tiny_size_and_resumes(tmp_path, monk
     command += ["--epochs", "12", "--batch-size", "32", "--validation", "12"]
     published.main(command)
 
-    table = (out / "rates.md").read_text()
+    table = (out / "vgg19-rates.md").read_text()
     for method in ("adaptive", "l1", "fpgm", "auto"):
-        found = json.loads((out / f"rates-{method}.json").read_text())
+        found = json.loads((out / f"vgg19-width-0.04/rates-{method}.json").read_text())
         assert found["baseline"]["accuracy"] == 100
         for rate, row in zip((0.05, 0.1), found["rows"], strict=True):
             assert sum(row["widths"]) <= (1 - rate) * sum(found["baseline"]["widths"])
             assert f"| `{method}` {rate:.0%} | {row['accuracy']:.2f}" in table
     monkeypatch.setattr("secateur.compare", None, raising=False)
     published.main(command)
-    assert (out / "rates.md").read_text() == table
+    assert (out / "vgg19-rates.md").read_text() == table
