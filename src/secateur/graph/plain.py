@@ -17,10 +17,14 @@ from secateur.graph.modes import set_mode
 
 def plain_copy(model: nn.Module) -> nn.Module:
     """A deep copy without parallel or compile wrappers, and with reparametrised weights baked in."""
-    result = copy_of(unwrapped(model))
-    _make_plain(result)
-    fit_attention(result, restore=True)
-    return result
+    return made_plain(copy_of(unwrapped(model)))
+
+
+def made_plain(model: nn.Module) -> nn.Module:
+    """As `plain_copy`, but in place."""
+    _make_plain(model)
+    fit_attention(model, restore=True)
+    return model
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -2,5 +2,5 @@
 
 from secateur.models.hosts import host_of
 from secateur.models.origin import Origin
-from secateur.models.specs import build, rebuild, recognised
+from secateur.models.specs import build, rebuild, rebuild_blank, recognised
 from secateur.models.weights import read_weights

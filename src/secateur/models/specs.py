@@ -15,6 +15,7 @@ from torch import nn
 from secateur.data import Batch, tensors_in
 from secateur.errors import SecateurError, first_line
 from secateur.graph import Placement, named_tensors, set_mode, try_out, with_weights_of
+from secateur.models.blank import BlankWeights
 from secateur.models.factory import call_factory, is_factory, resize_output, saved_classes
 from secateur.models.family import Family
 from secateur.models.origin import Origin
@@ -93,13 +94,19 @@ def rebuild(origin: Origin) -> nn.Module:
         return set_mode(family.architecture(origin.options), training=False)
 
 
+def rebuild_blank(origin: Origin) -> nn.Module:
+    """As `rebuild`, but sooner, for a caller that fills every parameter."""
+    with generators_restored(), BlankWeights():
+        return rebuild(origin)
+
+
 def recognised(model: nn.Module, example: Batch) -> Origin | None:
     """For a library's model that the user has built: an origin whose rebuild is seen to be the same."""
     library = type(model).__module__.partition(".")[0].replace("transformers", "hf")
     with suppress(Exception), generators_restored():  # any failure leaves it a class of the user's own
         origins = _family_class(library).likely_origins(model) if library in _FAMILIES else ()
         for origin in origins:
-            twin = rebuild(origin).to(Placement.of(model).device)
+            twin = rebuild_blank(origin).to(Placement.of(model).device)
             if _shapes(twin) == _shapes(model):
                 ours, theirs = (
                     try_out(x, example.copy(), "data") for x in (with_weights_of(model, twin), model)
@@ -165,12 +172,14 @@ def _from_factory(spec: str, saved: Weights | None, source: str, classes: int | 
 
 
 def _trained(family: Family, origin: Origin, saved: Weights, source: str) -> tuple[nn.Module, Origin]:
-    model = family.architecture(origin.options)
+    with BlankWeights():
+        model = family.architecture(origin.options)
     if not model.state_dict().keys() <= aligned(saved, model).keys():
         saved = family.adopt(saved, origin.options)
     if changes := differences(model, aligned(saved, model), origin.options):
         origin = replace(origin.with_options(changes), class_names=None)  # it was trained on other data
-        model = family.architecture(origin.options)
+        with BlankWeights():
+            model = family.architecture(origin.options)
     fill(model, saved, source)
     return model, origin
 

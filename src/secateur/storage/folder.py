@@ -12,7 +12,8 @@ from secateur.checksum import read_checked, sealed
 from secateur.distributed import rank
 from secateur.errors import SecateurError
 from secateur.graph import named_tensors, plain_copy, set_mode
-from secateur.models import host_of, rebuild
+from secateur.graph.plain import made_plain
+from secateur.models import host_of, rebuild_blank
 from secateur.storage.atomic import finished, write_folder
 from secateur.storage.lineage import Lineage, lineage_of, set_lineage
 
@@ -88,8 +89,7 @@ def _full_size(folder: str | Path, lineage: Lineage, model: nn.Module | None) ->
         return plain_copy(model)
     if lineage.origin is None:
         raise SecateurError(f"{folder}: holds a model of your own class; pass a fresh instance as model=")
-    with torch.random.fork_rng(devices=[]):  # loading must not move the caller's random stream
-        return plain_copy(rebuild(lineage.origin))
+    return made_plain(rebuild_blank(lineage.origin))
 
 
 def _fill(model: nn.Module, path: Path) -> None:
@@ -127,7 +127,7 @@ def _caches(model: nn.Module) -> set[str]:
 
 def _require_numbers(tensors: dict[str, torch.Tensor], source: str) -> None:
     for name, tensor in tensors.items():
-        if tensor.isnan().any():
+        if tensor.sum().isnan() and tensor.isnan().any():  # the sum is many times quicker
             raise SecateurError(f"{source}: {name} holds NaN")
 
 
