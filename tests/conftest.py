@@ -24,6 +24,15 @@ def _seed():
 
 
 @pytest.fixture(autouse=True)
+def _one_thread():
+    yield
+    threads = torch.get_num_threads()
+    if threads != 1:
+        torch.set_num_threads(1)
+        pytest.fail(f"it left {threads} threads, which would fight the other workers in every later test")
+
+
+@pytest.fixture(autouse=True)
 def _own_cache(monkeypatch, tmp_path_factory):
     monkeypatch.setattr("secateur.allocate.latency.user_cache_path", lambda _: tmp_path_factory.getbasetemp())
 

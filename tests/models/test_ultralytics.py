@@ -30,6 +30,12 @@ def count(model):
     return sum(x.numel() for x in model.parameters())
 
 
+@pytest.fixture(autouse=True)
+def _keep_threads(monkeypatch):
+    """Ultralytics takes every core whenever it picks a device."""
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+
+
 @pytest.fixture
 def data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
