@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from torch import nn
 
 from secateur.allocate import Target
 from secateur.calibration import Calibration
@@ -13,7 +14,7 @@ from secateur.methods.job import Job
 from secateur.methods.recipe import PartialCut
 from secateur.progress import track
 from secateur.reconstruct import Compensator
-from secateur.tasks.scoring import ROUNDING
+from secateur.tasks.scoring import ROUNDING, Scored
 from secateur.train import Checkpoints
 
 if TYPE_CHECKING:
@@ -113,49 +114,68 @@ class GreedySearch:
         return min(layers, key=now.prices.__getitem__)
 
     def _trial(self, now: Progress, layer: int) -> Progress:
-        method, group, widened = self.method, self.job.graph.groups[layer], layer in now.prices
-        share = now.shares.get(layer, method.step)
-        widths = self._stepped(now, layer, share)
-        selection, base, images = self._selection(now.base, widths), now.base, 0
+        is_widened, tolerance = layer in now.prices, 100 * self.method.tolerance
+        widths = self._stepped(now, layer, now.shares.get(layer, self.method.step))
+        base, model, images = self._attempt(now, widths)
+        trial = self._scorer(model, self._current, math.inf if is_widened else tolerance)
+        now = replace(now, images=now.images + images)
+        if not is_widened and self._current.score - trial.score > tolerance + ROUNDING:
+            rejected = self._rejected(now, layer, widths, trial)
+            if layer not in rejected.prices or self._next_layer(rejected) != layer:
+                return self._recorded(rejected, layer, widths, trial, accepted=False)
+            trial = self._scorer(
+                model, self._current
+            )  # it is the cheapest, so it is taken, and scored in full
+        now = self._recorded(now, layer, widths, trial, accepted=True)
+        if (drop := self._current.score - trial.score) > tolerance + ROUNDING:
+            relaxation = {"step": len(now.steps), "setting": "tolerance", "value": drop}
+            now = replace(now, relaxations=[*now.relaxations, relaxation])
+        self._current = trial
+        prices = {other: price for other, price in now.prices.items() if other != layer}
+        return replace(now, base=base, widths=widths, prices=prices)
+
+    def _attempt(self, now: Progress, widths: list[int]) -> tuple[PartialCut, nn.Module, int]:
+        """What later trials would cut, the compensated model, and the images that it has trained on."""
         if self.compensates:
-            model = self._compensated(selection)
-        else:
-            base = self.method.cut_further(self.job, base, selection)
-            model = base.model
-            images = self.method.train_briefly(
-                self.job,
-                base,
-                len(now.steps),
-                steps=method.steps_per_trial,
-                learning_rate=method.learning_rate,
-                constant_rate=True,
-                keep_statistics=True,  # else the drop would be mostly their drift, and not the cut's
-            )
-        trial = self._scorer(model, self._current, math.inf if widened else 100 * method.tolerance)
-        drop = self._current.score - trial.score
-        within = drop <= 100 * method.tolerance + ROUNDING
+            return now.base, self._compensated(self._selection(now.base, widths)), 0
+        images = self.method.train_briefly(
+            self.job,
+            base := self._untrained(now, widths),
+            len(now.steps),
+            steps=self.method.steps_per_trial,
+            learning_rate=self.method.learning_rate,
+            constant_rate=True,
+            keep_statistics=True,  # else the drop would be mostly their drift, and not the cut's
+        )
+        return base, base.model, images
+
+    def _untrained(self, now: Progress, widths: list[int]) -> PartialCut:
+        return self.method.cut_further(self.job, now.base, self._selection(now.base, widths))
+
+    def _rejected(self, now: Progress, layer: int, widths: list[int], trial: Scored) -> Progress:
+        """Halve the layer's step or, if it is the smallest, put a price on it."""
+        share = now.shares.get(layer, self.method.step)
+        while (share := share / 2) >= self.method.least_step - ROUNDING:
+            if self._stepped(now, layer, share) != widths:  # it is really a smaller one
+                return replace(now, shares=now.shares | {layer: share})
+        if self.method.steps_per_trial:  # training moves the outputs further than a small cut does
+            trial = self._scorer(self._untrained(now, widths).model, self._current, -math.inf)
+        price = trial.harm / max(self._cost(now.widths) - self._cost(widths), ROUNDING)
+        return replace(now, prices=now.prices | {layer: price})
+
+    def _recorded(
+        self, now: Progress, layer: int, widths: list[int], trial: Scored, *, accepted: bool
+    ) -> Progress:
         record = {
             "sweep": now.sweep,
-            "group": group.name,
+            "group": self.job.graph.groups[layer].name,
             "removed": now.widths[layer] - widths[layer],
             "width": widths[layer],
             "score": trial.score,
-            "drop": drop,
-            "accepted": within or widened,
+            "drop": self._current.score - trial.score,
+            "accepted": accepted,
         }
-        now = replace(now, steps=[*now.steps, record], images=now.images + images)
-        if widened and not within:
-            relaxation = {"step": len(now.steps), "setting": "tolerance", "value": drop}
-            now = replace(now, relaxations=[*now.relaxations, relaxation])
-        if within or widened:
-            self._current = trial
-            prices = {other: price for other, price in now.prices.items() if other != layer}
-            return replace(now, base=base, widths=widths, prices=prices)
-        while (share := share / 2) >= method.least_step - ROUNDING:  # until the step is really a smaller one
-            if self._stepped(now, layer, share) != widths:
-                return replace(now, shares=now.shares | {layer: share})
-        price = trial.harm / max(self._cost(now.widths) - self._cost(widths), ROUNDING)
-        return replace(now, prices=now.prices | {layer: price})
+        return replace(now, steps=[*now.steps, record])
 
     def _stepped(self, now: Progress, layer: int, share: float) -> list[int]:
         widths, lower = list(now.widths), [x for x in self.options[layer] if x < now.widths[layer]]
