@@ -57,7 +57,7 @@ def test_accepts_shrinks_moves_on_and_stops_at_the_target():
 
 
 def test_a_rejected_step_leaves_no_trace():
-    model, script = graded(10, 10), Script(90, 0, 90)
+    model, script = graded(10, 10), Script(90, 0, 0, 90)
     method = Published(least_step=0.1, compensation_steps=3, learning_rate=0.1)
     job, target = job_and_target(model, labelled(), method, 19, evaluate=script)
     starts = []
@@ -71,7 +71,7 @@ def test_a_rejected_step_leaves_no_trace():
     assert path(pruned) == [("0.0", 1, False), ("1.0", 1, True)]
     assert not torch.equal(script.seen[1][-1][-1].weight, model[-1][-1].weight)  # the trial did train
     assert same_weights(starts[-1], model)
-    assert same_weights(pruned.model, script.seen[2])
+    assert same_weights(pruned.model, script.seen[3])
 
 
 def test_the_tolerance_widens_for_the_cheapest_step_alone():
@@ -79,15 +79,20 @@ def test_the_tolerance_widens_for_the_cheapest_step_alone():
     pruned, _ = pruned_to(graded(20, 20), labelled(), Published(step=0.05), 38, evaluate=script)
     assert path(pruned) == [
         ("0.0", 1, False),  # known to fail, so not tried again
-        ("1.0", 1, False),
         ("1.0", 1, True),
-        ("1.0", 1, False),  # less than the step before it lost, but more than the tolerance
-        ("1.0", 1, True),
+        ("1.0", 1, True),  # less than the step before it lost, but more than the tolerance
     ]
     assert pruned.notes["relaxations"] == [
-        {"step": 3, "setting": "tolerance", "value": pytest.approx(0.3)},
-        {"step": 5, "setting": "tolerance", "value": pytest.approx(0.2)},
+        {"step": 2, "setting": "tolerance", "value": pytest.approx(0.3)},
+        {"step": 3, "setting": "tolerance", "value": pytest.approx(0.2)},
     ]
+
+
+def test_the_cheapest_step_is_judged_by_its_cut_and_not_by_the_luck_of_its_training():
+    trained, untrained = (80, 89), (89.5, 85)
+    script = Script(90, trained[0], untrained[0], trained[1], untrained[1], 90)
+    _, kept = pruned_to(graded(10, 10), labelled(), Published(compensation_steps=1), 19, evaluate=script)
+    assert list(map(len, kept)) == [9, 10]
 
 
 def test_rejected_layers_are_tried_again_once_the_model_has_shrunk():
@@ -99,6 +104,16 @@ def test_rejected_layers_are_tried_again_once_the_model_has_shrunk():
         (2, "0.0"),
     ]
     assert pruned.notes["relaxations"] == []
+
+
+def test_a_sweep_ends_early_for_a_refit_once_compensation_has_lost_much():
+    script = Script(90, 80, 80, 70, 89, 89)  # the fifth is the refitted model's
+    pruned, _ = pruned_to(graded(40), labelled(), Adaptive(step=0.025), 38, evaluate=script)
+    assert [(x["sweep"], x["score"], x["accepted"]) for x in pruned.notes["steps"]] == [
+        (1, 80, True),
+        (1, 70, False),
+        (2, 89, True),
+    ]
 
 
 @pytest.mark.parametrize(("channels", "widths", "limits"), [(17, [8, 9], []), (13, [6, 7], [0.5])])

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _SWEEP_SHARE = 0.15
 """A sweep goes on, by its cheapest steps, until it has removed this share of the original cost."""
+_SWEEP_DROP = 0.1
+"""Or until it has lost this share of its score: compensation's errors pile up, and only a refit mends them."""
 _WORTH_RETRYING = 2
 """Times the cheapest rejected step's price. A dearer step could pass only by luck."""
 _FOR_STATISTICS = 512
@@ -109,9 +111,14 @@ class GreedySearch:
         layers = [i for i, widths in enumerate(self.options) if widths[-1] < now.widths[i] and slopes[i] > 0]
         if untried := [layer for layer in layers if layer not in now.prices]:
             return untried[0]
-        if now.sweep_cost - self._cost(now.widths) >= _SWEEP_SHARE * self.target.cost.whole:
-            return None
-        return min(layers, key=now.prices.__getitem__)
+        return None if self._ends_sweep(now) else min(layers, key=now.prices.__getitem__)
+
+    def _ends_sweep(self, now: Progress) -> bool:
+        first = next((step for step in now.steps if step["sweep"] == now.sweep), None)
+        opening = first["score"] + first["drop"] if first else self._current.score
+        if self.compensates and opening - self._current.score > _SWEEP_DROP * abs(opening):
+            return True
+        return now.sweep_cost - self._cost(now.widths) >= _SWEEP_SHARE * self.target.cost.whole
 
     def _trial(self, now: Progress, layer: int) -> Progress:
         is_widened, tolerance = layer in now.prices, 100 * self.method.tolerance
