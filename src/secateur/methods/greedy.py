@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _SWEEP_SHARE = 0.15
 """A sweep goes on, by its cheapest steps, until it has removed this share of the original cost."""
 _SWEEP_DROP = 0.1
-"""Or until it has lost this share of its score: compensation's errors pile up, and only a refit mends them."""
+"""Or until it has lost this share of its score. Compensation's errors pile up until the next refit."""
 _WORTH_RETRYING = 2
 """Times the cheapest rejected step's price. A dearer step could pass only by luck."""
 _FOR_STATISTICS = 512
