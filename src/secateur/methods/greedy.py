@@ -130,9 +130,8 @@ class GreedySearch:
             rejected = self._rejected(now, layer, widths, trial)
             if layer not in rejected.prices or self._next_layer(rejected) != layer:
                 return self._recorded(rejected, layer, widths, trial, accepted=False)
-            trial = self._scorer(
-                model, self._current
-            )  # it is the cheapest, so it is taken, and scored in full
+            # It is the cheapest rejected step, so it is taken after all, and needs its full score.
+            trial = self._scorer(model, self._current)
         now = self._recorded(now, layer, widths, trial, accepted=True)
         if (drop := self._current.score - trial.score) > tolerance + ROUNDING:
             relaxation = {"step": len(now.steps), "setting": "tolerance", "value": drop}

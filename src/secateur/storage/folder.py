@@ -127,7 +127,7 @@ def _caches(model: nn.Module) -> set[str]:
 
 def _require_numbers(tensors: dict[str, torch.Tensor], source: str) -> None:
     for name, tensor in tensors.items():
-        if tensor.sum().isnan() and tensor.isnan().any():  # the sum is many times quicker
+        if tensor.isnan().any():
             raise SecateurError(f"{source}: {name} holds NaN")
 
 
